@@ -1,0 +1,60 @@
+"""Check a set of tensors against what a model needs, and build the model around them."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ruqlm_base.errors import RuqLMError
+
+from ..models import NanoSLMForCausalLM, RuqLMForCausalLM
+
+Weights = dict[str, Tensor]
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """A causal language model whose tensors have shapes but no memory."""
+    with torch.device("meta"):
+        return (NanoSLMForCausalLM if config.model_type == "nanoslm" else RuqLMForCausalLM)(config)
+
+
+def fill(model: PreTrainedModel, weights: Weights) -> PreTrainedModel:
+    """Give an empty model fp32 copies of the weights, ready to run."""
+    copies = {
+        name: tensor.detach().to("cpu", torch.float32, copy=True).contiguous() for name, tensor in weights.items()
+    }
+    model.load_state_dict(copies, assign=True)
+    if model.config.tie_word_embeddings:
+        model.lm_head.weight = model.get_input_embeddings().weight
+    return model.eval()
+
+
+def check_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    """Name every kind of fault at once: tensors that are missing, extra, misshapen, not floats or not finite."""
+    shared = [name for name in expected if name in found]
+    floats = [name for name in shared if found[name].is_floating_point()]
+    faults = {
+        "missing": [name for name in expected if name not in found],
+        "unexpected": [name for name in found if name not in expected],
+        "misshapen": [
+            f"{name} is {list(found[name].shape)}, not {list(expected[name].shape)}"
+            for name in shared
+            if found[name].shape != expected[name].shape
+        ],
+        "not floating-point": [name for name in shared if not found[name].is_floating_point()],
+        "NaN or infinite": [name for name in floats if not is_finite(found[name])],
+    }
+    if any(faults.values()):
+        raise RuqLMError("; ".join(f"{kind} tensors: {listing(names)}" for kind, names in faults.items() if names))
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Whether every value is finite. The extremes tell, since NaN spreads to them, and need no mask in memory."""
+    return tensor.numel() == 0 or all(bool(extreme.isfinite()) for extreme in tensor.float().aminmax())
+
+
+def listing(names: Collection[str], most: int = 6) -> str:
+    """The first few names, and a count of the rest."""
+    return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
