@@ -1,0 +1,1 @@
+"""From files to documents, a tokenizer and packed rows of tokens."""
