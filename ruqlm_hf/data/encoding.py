@@ -1,10 +1,32 @@
-"""Turn a prompt or a conversation into ids, with our tokenizer or another's."""
+"""Turn prompts, conversations and whole corpora into ids, with our tokenizer or another's."""
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, takewhile
+from operator import eq
+from typing import NamedTuple
 
+import numpy as np
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
-from ruqlm_base.errors import RuqLMError
+from ruqlm_base.errors import RuqLMError, first_line
+
+from .reader import Sources, read_records
+from .records import Completion, Conversation, Example, Passage, Record, batches
+from .tokenizer import ASSISTANT, CHAT_TEMPLATE, USER
+from .words import TextEncoder
+
+
+class EncodedDocument(NamedTuple):
+    """A document's int32 ids from the start token to EOS, and the UTF-8 size of the text that is scored.
+
+    `scored` marks an example's answers. It is None for plain text, where every token after the first is scored.
+    """
+
+    ids: np.ndarray
+    bytes: int
+    scored: np.ndarray | None = None
 
 
 def start_id(tokenizer: PreTrainedTokenizerFast) -> int:
@@ -14,13 +36,129 @@ def start_id(tokenizer: PreTrainedTokenizerFast) -> int:
 
 def encode_prompt(tokenizer: PreTrainedTokenizerFast, text: str) -> list[int]:
     """The start token and the text, in which a typed `</s>` is only text."""
+    _check_unicode(text)
     return [start_id(tokenizer), *tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)]
 
 
 def encode_chat(tokenizer: PreTrainedTokenizerFast, messages: Sequence[Mapping[str, str]]) -> list[int]:
     """A conversation in the tokenizer's chat template, up to where the next answer begins."""
+    for message in messages:
+        _check_unicode(message["content"])
+    return _apply_template(tokenizer, messages, add_generation_prompt=True)
+
+
+def encode_documents(
+    tokenizer: PreTrainedTokenizerFast, sources: Sources, text_field: str | None = None
+) -> Iterator[EncodedDocument]:
+    """Read and encode a corpus in batches, yielding one document at a time."""
+    ids, size = bytearray(), 0
+    for record, piece, piece_size, scored in RecordEncoder(tokenizer).encode(read_records(sources, text_field)):
+        ids += piece
+        size += piece_size
+        if not isinstance(record, Passage) or record.closes:
+            yield EncodedDocument(np.frombuffer(ids, np.int32), size, scored)
+            ids, size = bytearray(), 0
+
+
+# A record, its ids as int32 bytes, the size of its scored text, and the mask of its answers if it has any.
+EncodedRecord = tuple[Record, bytes, int, np.ndarray | None]
+# An example is laid out as (text or ids, whether it is scored).
+_Part = tuple[str | bytes, bool]
+
+
+class RecordEncoder:
+    """Encodes records for training and for scoring."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        if tokenizer.eos_token_id is None:
+            raise RuqLMError("the tokenizer names no end token; set its eos_token")
+        self.tokenizer, self.texts = tokenizer, TextEncoder(tokenizer)
+        self.start, self.end = _packed([start_id(tokenizer)]), _packed([tokenizer.eos_token_id])
+        added = tokenizer.get_added_vocab()
+        ours = tokenizer.chat_template == CHAT_TEMPLATE and tokenizer.bos_token and {USER, ASSISTANT} <= added.keys()
+        self._role_ids = {token: _packed([added[token]]) for token in (USER, ASSISTANT)} if ours else None
+        # Everything that the ids depend on.
+        self.description = repr((self.texts.description, self.start, self.end, tokenizer.chat_template))
+
+    def encode(self, records: Iterable[Record]) -> Iterator[EncodedRecord]:
+        for batch in batches(records):
+            layouts = [None if isinstance(record, Passage) else self._layout(record) for record in batch]
+            texts = []
+            for record, layout in zip(batch, layouts, strict=True):
+                texts += [record.text] if layout is None else [part for part, _ in layout if isinstance(part, str)]
+            texts = list(map(self.texts.normalise, texts))
+            encoded = zip(self.texts.encode(texts), map(len, map(str.encode, texts)), strict=True)
+            for record, layout in zip(batch, layouts, strict=True):
+                if isinstance(record, Passage):
+                    ids, size = next(encoded)
+                    yield record, self.start * record.opens + ids + self.end * record.closes, size, None
+                elif layout:
+                    parts = [next(encoded)[0] if isinstance(part, str) else part for part, _ in layout]
+                    scored = b"".join(
+                        (b"\1" if flag else b"\0") * (len(ids) // 4)
+                        for ids, (_, flag) in zip(parts, layout, strict=True)
+                    )
+                    yield record, b"".join(parts), self._answer_bytes(record), np.frombuffer(bytearray(scored), bool)
+
+    def _answer_bytes(self, example: Example) -> int:
+        if isinstance(example, Completion):
+            return len(self.texts.normalise(example.completion).encode())
+        return sum(len(self.texts.normalise(example.turns[index][1]).encode()) for index in example.answers)
+
+    def _layout(self, example: Example) -> list[_Part]:
+        if isinstance(example, Completion):
+            # Encoded apart, so that the prompt has the tokens that it will have when the model is asked.
+            return [(self.start, False), (example.prompt, False), (example.completion, True), (self.end, True)]
+        if self._role_ids is None:
+            return self._layout_by_template(example)
+        parts: list[_Part] = [(self.start, False)]
+        answers = example.answers
+        for index, (role, content) in enumerate(example.turns[: answers[-1] + 1]):
+            if role == "assistant":
+                parts += [(self._role_ids[ASSISTANT], False), (content, index in answers), (self.end, index in answers)]
+            else:
+                parts += [(b"" if role == "system" and index == 0 else self._role_ids[USER], False), (content, False)]
+        return parts
+
+    def _layout_by_template(self, chat: Conversation) -> list[_Part]:
+        """In another's template, an answer is what its turn adds to the prompt for it, up to a closing token."""
+        messages = [{"role": role, "content": content} for role, content in chat.turns[: chat.answers[-1] + 1]]
+        ids = _apply_template(self.tokenizer, messages)
+        scored = np.zeros(len(ids), bool)
+        closing = {id for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        for index in chat.answers:
+            asked = _apply_template(self.tokenizer, messages[:index], add_generation_prompt=True) if index else []
+            answered = _apply_template(self.tokenizer, messages[: index + 1])
+            start, end = max(_shared_start(asked, ids), 1), _shared_start(answered, ids)
+            if end <= start:
+                raise RuqLMError("the chat template rewrites earlier turns, so answers can't be told from prompts")
+            scored[start : max((i + 1 for i in range(start, end) if ids[i] in closing), default=end)] = True
+        pairs = list(zip(ids, scored.tolist(), strict=True))[: np.flatnonzero(scored)[-1] + 1]
+        return [(_packed(id for id, _ in run), flag) for flag, run in groupby(pairs, key=lambda pair: pair[1])]
+
+
+def _apply_template(
+    tokenizer: PreTrainedTokenizerFast, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = False
+) -> list[int]:
     if tokenizer.chat_template is None:
-        raise RuqLMError("this tokenizer has no chat template; use a plain prompt")
-    return tokenizer.apply_chat_template(
-        list(messages), add_generation_prompt=True, sanitize_control_tokens=True, return_dict=False
-    )
+        raise RuqLMError("the tokenizer has no chat template; use plain prompts, or add a chat_template.jinja to it")
+    try:
+        return tokenizer.apply_chat_template(
+            list(messages), add_generation_prompt=add_generation_prompt, sanitize_control_tokens=True, return_dict=False
+        )
+    except (TemplateError, ValueError) as error:
+        raise RuqLMError(f"the chat template refuses this conversation: {first_line(error)}") from error
+
+
+def _shared_start(first: list[int], second: list[int]) -> int:
+    return sum(1 for _ in takewhile(bool, map(eq, first, second)))
+
+
+def _check_unicode(text: str) -> None:
+    """A terminal that is not UTF-8 hands Python its bytes as lone surrogates, which `tokenizers` can't take."""
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise RuqLMError("the prompt is not valid Unicode; set the terminal to UTF-8")
+
+
+def _packed(ids: Iterable[int]) -> bytes:
+    return array("i", ids).tobytes()

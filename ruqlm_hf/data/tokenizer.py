@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,12 @@ from ruqlm_base.errors import RuqLMError, first_line
 from ruqlm_base.outputs import recover
 from ruqlm_base.sources import Source, check_source, is_hub_id
 
+from .records import LAST_LINE_START, cut, passages
+
 PAD, BOS, EOS, UNK, USER, ASSISTANT = SPECIAL_TOKENS = ("<pad>", "<s>", "</s>", "<unk>", "<|user|>", "<|assistant|>")
 MIN_VOCAB_SIZE = len(SPECIAL_TOKENS) + 256
 MAX_VOCAB_SIZE = 1_000_000
+_LONGEST_WORD = 128  # characters
 
 # llama.cpp knows this pattern as "qwen35". It keeps combining marks on their letters, which GPT-2's does not.
 SPLIT_PATTERN = (
@@ -51,6 +54,21 @@ class PortableTokenizer(PreTrainedTokenizerFast):
         return super()._save_pretrained(save_directory, file_names, **kwargs)
 
 
+def build_pre_tokenizer() -> pre_tokenizers.PreTokenizer:
+    """Split by `SPLIT_PATTERN`, then spell each piece in bytes."""
+    split = pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+def check_vocab_size(vocab_size: int) -> None:
+    """Refuse a size that no byte-level BPE can have."""
+    if not MIN_VOCAB_SIZE <= vocab_size <= MAX_VOCAB_SIZE:
+        raise RuqLMError(
+            f"the vocabulary size must be from {MIN_VOCAB_SIZE} (the bytes and the special tokens) "
+            f"to {MAX_VOCAB_SIZE:,}, not {vocab_size:,}"
+        )
+
+
 def train_tokenizer(
     texts: Iterable[str], vocab_size: int = 8192, strip_diacritics: bool = False
 ) -> PreTrainedTokenizerFast:
@@ -58,20 +76,11 @@ def train_tokenizer(
 
     Every string decodes back to itself, unless `strip_diacritics` has the tokenizer drop Arabic vowel marks.
     """
-    if not MIN_VOCAB_SIZE <= vocab_size <= MAX_VOCAB_SIZE:
-        raise RuqLMError(
-            f"the vocabulary size must be from {MIN_VOCAB_SIZE} (the bytes and the special tokens) "
-            f"to {MAX_VOCAB_SIZE:,}, not {vocab_size:,}"
-        )
+    check_vocab_size(vocab_size)
     backend = Tokenizer(models.BPE())
     if strip_diacritics:
         backend.normalizer = normalizers.Replace(Regex(DIACRITICS), "")
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    backend.pre_tokenizer = build_pre_tokenizer()
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
@@ -80,7 +89,7 @@ def train_tokenizer(
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator([texts] if isinstance(texts, str) else texts, trainer)
+    backend.train_from_iterator(_pieces([texts] if isinstance(texts, str) else texts), trainer)
     backend.post_processor = processors.TemplateProcessing(
         single=f"{BOS} $A", pair=f"{BOS} $A {EOS}:1 $B:1", special_tokens=[(BOS, 1), (EOS, 2)]
     )
@@ -121,6 +130,16 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerFast:
     if type(tokenizer) is PreTrainedTokenizerFast:
         tokenizer.__class__ = PortableTokenizer
     return tokenizer
+
+
+def _pieces(texts: Iterable[str]) -> Iterator[str]:
+    """Bound the trainer's memory and time: it holds each text whole, and is quadratic in the length of a word."""
+    for text in texts:
+        for passage in passages([text]):
+            if len(passage.text) > _LONGEST_WORD * (1 + passage.text.count(" ")):
+                yield from (piece.text for piece in cut(passage.text, _LONGEST_WORD, LAST_LINE_START))
+            else:
+                yield passage.text
 
 
 def _make_portable(config_file: Path, tokenizer: PreTrainedTokenizerFast) -> None:

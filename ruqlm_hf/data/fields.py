@@ -1,0 +1,119 @@
+"""Find the text, or the prompt and the answer, among the fields of a record."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import mean
+from typing import Any
+
+from .records import Completion, Conversation, Example
+
+Row = Mapping[str, Any]
+Extractor = Callable[[Row], str | Example]
+
+_TEXT_NAMES = ("text", "content", "body", "story", "article", "document", "sentence")
+_TEXT_NAMES_ARABIC = ("نص", "النص", "محتوى", "المحتوى", "قصة", "القصة", "الجملة")
+_CHAT_NAMES = ("messages", "conversations", "conversation")
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+
+
+class BadRecord(Exception):
+    """What is wrong with a record. The reader adds the file and the line."""
+
+
+def canonical(name: str) -> str:
+    """A field's name without regard to case, spacing or direction marks."""
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def named_extractor(names: Iterable[str], text_field: str | None) -> Extractor | None:
+    """How to read records with these fields, if their names say."""
+    names = list(names)
+    field = {canonical(name): name for name in reversed(names)}
+    if text_field is not None:
+        for wanted in ([text_field], text_field.split(",")):
+            found = [name if name in names else field.get(canonical(name)) for name in wanted]
+            if None not in found:
+                return _text_of(*filter(None, found))
+        return None
+    if chat := next((field[name] for name in _CHAT_NAMES if name in field), None):
+        return _text_of(chat)
+    if "prompt" in field and "completion" in field:
+        return lambda row: _completion(row, field["prompt"], field["completion"])
+    if "instruction" in field and (output := field.get("output") or field.get("response")):
+        asked = [field[name] for name in ("instruction", "input", "context") if name in field]
+        return lambda row: _instruction(row, field.get("system"), asked, output)
+    known = [field[name] for name in _TEXT_NAMES + _TEXT_NAMES_ARABIC if name in field]
+    return _text_of(known[0]) if "text" in field or len(known) == 1 else None
+
+
+def evident_field(rows: Sequence[Row]) -> str | None:
+    """The only field that holds prose, or failing that the only one with letters."""
+    words: dict[str, list[int]] = {}
+    for row in rows:
+        for name, value in row.items():
+            if isinstance(value, str) and any(map(str.isalpha, value[:1000])):
+                words.setdefault(name, []).append(len(value[:1000].split()))
+    prose = [name for name, counts in words.items() if mean(counts) >= 3] or list(words)
+    return prose[0] if len(prose) == 1 else None
+
+
+def missing_field(names: Iterable[str], text_field: str | None) -> BadRecord:
+    """The error for fields among which the text can't be found."""
+    names = list(names)
+    listed = ", ".join(repr(name[:40]) for name in names[:20]) + ", ..." * (len(names) > 20) or "none"
+    cause = "no field is evidently the text" if text_field is None else f"there is no field {text_field!r}"
+    return BadRecord(f"{cause}; the fields are {listed}; choose with --text-field")
+
+
+def _text_of(*names: str) -> Extractor:
+    def extract(row: Row) -> str | Example:
+        value = row[names[0]]
+        if isinstance(value, str):
+            return value
+        return Conversation(_turns(value)) if _is_chat(value) else _string(row, names[0])
+
+    return extract if len(names) == 1 else lambda row: "\n".join(filter(None, (_string(row, name) for name in names)))
+
+
+def _completion(row: Row, prompt: str, completion: str) -> Example:
+    if not (_is_chat(row[prompt]) or _is_chat(row[completion])):
+        return Completion(_string(row, prompt), _string(row, completion))
+    given, answer = (
+        _turns(row[name]) if _is_chat(row[name]) else ((role, _string(row, name)),)
+        for name, role in ((prompt, "user"), (completion, "assistant"))
+    )
+    return Conversation(given + answer, len(given))
+
+
+def _instruction(row: Row, system: str | None, asked: list[str], output: str) -> Conversation:
+    question = "\n\n".join(text for name in asked if (text := _string(row, name)).strip())
+    turns = (("user", question), ("assistant", _string(row, output)))
+    return Conversation((("system", _string(row, system)), *turns) if system and row[system] else turns)
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(message, dict) for message in value)
+
+
+def _turns(messages: list[dict[str, Any]]) -> tuple[tuple[str, str], ...]:
+    turns = []
+    for message in messages:
+        message = {canonical(name): value for name, value in message.items()}
+        role, content = message.get("role") or message.get("from"), message.get("content", message.get("value"))
+        if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
+            content = "".join(_string(part, "text") for part in content)
+        if not isinstance(role, str) or not isinstance(content, str):
+            raise BadRecord("every message needs a role, and text as its content")
+        role = _ROLES.get(canonical(role), canonical(role))
+        if role not in ("system", "user", "assistant", "tool"):
+            raise BadRecord(f"the role {role[:40]!r} is none of system, user, assistant and tool")
+        turns.append((role, content))
+    return tuple(turns)
+
+
+def _string(row: Row, name: str) -> str:
+    value = row[name]
+    if value is None or value != value:  # pandas writes a missing value as NaN
+        return ""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise BadRecord(f"the field {name!r} holds a {type(value).__name__}, not text")
+    return str(value)

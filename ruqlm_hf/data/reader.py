@@ -1,0 +1,153 @@
+"""The one reader of corpora: files, folders and Hub datasets in, records out."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from ruqlm_base.errors import RuqLMError, first_line, import_extra
+from ruqlm_base.sources import Source, check_source, is_hub_id
+
+from .fields import BadRecord, Extractor, Row, evident_field, missing_field, named_extractor
+from .files import data_files, file_format
+from .json_values import json_rows
+from .plain import read_plain
+from .records import MAX_PASSAGE, Completion, Conversation, Example, Passage, Record, passages
+from .tables import csv_rows, parquet_rows, xlsx_sheets
+
+logger = logging.getLogger(__name__)
+
+Sources = Source | Iterable[Source]
+
+_SAMPLE_ROWS = 50
+
+
+def read_documents(sources: Sources, text_field: str | None = None) -> Iterator[str]:
+    """Yield the text of each document in one or several files, folders or Hub datasets.
+
+    `text_field` names the field or column that holds the text, where that is not evident. A conversation gives its
+    turns, one a line.
+    """
+    pieces = []
+    for record in read_records(sources, text_field):
+        pieces.append(record.text)
+        if not isinstance(record, Passage) or record.closes:
+            yield "".join(pieces)
+            pieces.clear()
+
+
+def read_records(sources: Sources, text_field: str | None = None) -> Iterator[Record]:
+    """Yield passages and examples. Every name is checked before the first file is read."""
+    names = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    readers = [reader for source in names for reader in _readers(source, text_field)]
+    empty = []
+    for name, records in readers:
+        if (first := next(records, None)) is None:
+            empty.append(name)
+        else:
+            yield first
+            yield from records
+    if len(empty) == len(readers):
+        raise RuqLMError(f"{', '.join(map(str, names)) or 'the corpus'}: there is no text to read")
+    if empty:
+        logger.warning(f"{empty[0]}{f' and {len(empty) - 1:,} more' * (len(empty) > 1)}: no text")
+
+
+def text_records(texts: Iterable[str]) -> Iterator[Record]:
+    """The records of texts that are already in memory."""
+    return _records("the texts", "item", enumerate([texts] if isinstance(texts, str) else texts, 1), None)
+
+
+def _readers(source: Source, text_field: str | None) -> list[tuple[str, Iterator[Record]]]:
+    check_source(source)
+    if is_hub_id(source):
+        return [(str(source), _records(str(source), "row", _hub_rows(str(source)), text_field))]
+    return [(str(path), _read_file(path, file_format(path), text_field)) for path in data_files(Path(source))]
+
+
+def _read_file(path: Path, kind: str, text_field: str | None) -> Iterator[Record]:
+    if kind == "text":
+        yield from read_plain(path)
+    elif kind == "json":
+        yield from _records(str(path), "line", json_rows(path), text_field)
+    elif kind == "csv":
+        yield from _records(str(path), "line", csv_rows(path, text_field), text_field)
+    elif kind == "parquet":
+        yield from _records(str(path), "row", parquet_rows(path), text_field)
+    else:
+        for name, rows in xlsx_sheets(path, text_field):
+            yield from _records(name, "row", rows, text_field)
+
+
+def _hub_rows(name: str) -> Iterator[tuple[int, Row]]:
+    datasets = import_extra("datasets", "datasets")
+    try:
+        splits = datasets.load_dataset(name, streaming=True)
+        split = "train" if "train" in splits else next(iter(splits))
+        if len(splits) > 1:
+            logger.info(f"{name}: reading the split {split!r}, of {', '.join(splits)}")
+        yield from enumerate(splits[split], 1)
+    except Exception as error:  # `datasets` passes on the errors of many libraries
+        raise RuqLMError(f"{name} is no local path, and can't be read as a Hub dataset: {first_line(error)}") from error
+
+
+def _records(name: str, unit: str, rows: Iterator[tuple[int, Any]], text_field: str | None) -> Iterator[Record]:
+    """Turn numbered rows into records. The first rows settle which field is the text."""
+    head = list(islice(rows, _SAMPLE_ROWS))
+    if len(head) == 1 and (wrapped := _wrapped(head[0][1], text_field)):
+        unit, head = "record", list(enumerate(wrapped, 1))
+    sample = [row for _, row in head[:_SAMPLE_ROWS] if isinstance(row, dict)]
+    if text_field is None and sample and not any(named_extractor(row, None) for row in sample):
+        text_field = evident_field(sample)
+        if text_field is not None and len(sample[0]) > 1:
+            logger.info(f"{name}: reading the field {text_field!r}; --text-field chooses another")
+    extractors: dict[tuple[str, ...], Extractor | None] = {}
+    empty, first_empty = 0, 0
+    for number, row in chain(head, rows):
+        try:
+            if isinstance(row, dict):
+                if not (extract := extractors.get(fields := tuple(row))):
+                    extract = extractors[fields] = named_extractor(fields, text_field)
+                if extract is None:
+                    raise missing_field(fields, text_field)
+                row = extract(row)
+            usable = _is_usable(row)
+        except BadRecord as error:
+            raise RuqLMError(f"{name}, {unit} {number}: {error}") from None
+        if not usable:
+            empty, first_empty = empty + 1, first_empty or number
+        elif not isinstance(row, str):
+            yield row
+        elif len(row) <= MAX_PASSAGE:
+            yield Passage(row)
+        else:
+            yield from passages([row])
+    if empty:
+        logger.warning(f"{name}: skipped {empty:,} with no text or no answer, the first at {unit} {first_empty}")
+
+
+def _wrapped(value: Any, text_field: str | None) -> list[Any] | None:
+    """The records of a file such as {"version": 1, "data": [...]}."""
+    if not isinstance(value, dict) or named_extractor(value, text_field):
+        return None
+    lists = [items for items in value.values() if isinstance(items, list) and items]
+    tables = [items for items in lists if isinstance(items[0], dict)] or lists * (len(value) == 1)
+    return tables[0] if len(tables) == 1 else None
+
+
+def _is_usable(content: object) -> bool:
+    """False for a record that has nothing to learn; an error for one that is broken."""
+    if content is None:
+        return False
+    if not isinstance(content, str | Example):
+        raise BadRecord(f"a record must be an object or a string, not a {type(content).__name__}")
+    text = content if isinstance(content, str) else content.text
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(f"the text holds half of a character, {text[error.start]!a}; remove it") from None
+    if isinstance(content, Conversation):
+        return any(content.turns[index][1].strip() for index in content.answers)
+    return bool((content.completion if isinstance(content, Completion) else text).strip())

@@ -1,0 +1,203 @@
+"""Read CSV, TSV, xlsx and Parquet files as rows of named fields, finding the header where there is one."""
+
+import csv
+import io
+import logging
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from statistics import median_high
+from typing import Any, NamedTuple
+
+from ruqlm_base.errors import RuqLMError, first_line
+
+from .fields import named_extractor
+from .files import open_bytes, open_text
+from .records import MAX_RECORD
+
+logger = logging.getLogger(__name__)
+
+MAX_WORKBOOK_TEXT = 500_000_000  # bytes of shared strings, which openpyxl holds whole
+
+Cells = tuple[int, list[str]]  # a row, after the number of its first line
+Rows = Iterator[tuple[int, dict[str, Any]]]
+
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS, _TITLE_ROWS = 100, 1 << 18, 10
+_ONE_COLUMN = "\x1f"  # a delimiter that never occurs, so that commas in the text stay
+_NAME = re.compile(r"(?=.*[^\W\d_])[^\n,;\t!?؟،]{0,39}[^\n,;\t!?؟،.]")
+
+
+class _Header(NamedTuple):
+    """One reading of a table's top. Of two readings, the greater is the likelier."""
+
+    known: bool  # its names say where the text is
+    named: bool  # its cells look like names
+    fit: float  # the share of rows as wide as it is
+    width: int
+    line: int  # 0 if there is no header
+
+
+def csv_rows(path: Path, text_field: str | None) -> Rows:
+    """Yield (line, record) from a file separated by commas, semicolons or tabs."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    with open_text(path) as file:
+        lines = _lines(file, path)
+        head, size = [], 0
+        for line in lines:
+            head.append(line)
+            if (size := size + len(line)) > _SAMPLE_CHARACTERS:
+                break
+        delimiters = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
+        readings = {mark: _find_header(_sample(head, mark), text_field) for mark in delimiters + _ONE_COLUMN}
+        fitting = [mark for mark in delimiters if readings[mark].known or readings[mark].fit > 0.7]
+        wide = [mark for mark in fitting if readings[mark].width > 1]
+        delimiter = max([*wide, _ONE_COLUMN], key=lambda mark: (*readings[mark][:2], mark in wide))
+        if delimiter in wide:
+            delimiter = max(wide, key=lambda mark: readings[mark][:4])
+        cells = _parse(chain(head, lines), delimiter, _quoting(head, delimiter), path)
+        yield from _records(cells, readings[delimiter], f"{path}, line")
+
+
+def xlsx_sheets(path: Path, text_field: str | None) -> Iterator[tuple[str, Rows]]:
+    """Yield (name, rows) for the sheets whose header names the text, or else for all the visible ones."""
+    from openpyxl import load_workbook
+
+    with open_bytes(path) as file, _parsing(path, "an xlsx workbook"):
+        parts = zipfile.ZipFile(file).infolist()
+        if sum(part.file_size for part in parts if "sharedstrings" in part.filename.lower()) > MAX_WORKBOOK_TEXT:
+            raise RuqLMError(f"{path} holds more than {MAX_WORKBOOK_TEXT:,} bytes of text; save it as CSV")
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which we don't read
+            workbook = load_workbook(file, read_only=True, data_only=True)
+        with closing(workbook):
+            samples = {sheet: list(islice(_cells(sheet, path), _SAMPLE_ROWS)) for sheet in workbook.worksheets}
+            headers = {sheet: _find_header(sample, text_field) for sheet, sample in samples.items() if sample}
+            visible = [sheet for sheet in headers if sheet.sheet_state == "visible"]
+            chosen = [sheet for sheet in visible if headers[sheet].known] or visible
+            for sheet, header in headers.items():
+                name = f"{path}, sheet {sheet.title!r}"
+                if sheet in chosen:
+                    yield name, _records(_cells(sheet, path), header, f"{name}, row", ragged=True)
+                else:
+                    logger.warning(
+                        f"{name}: skipped, as it {'has no text column' if sheet in visible else 'is hidden'}"
+                    )
+
+
+def parquet_rows(path: Path) -> Rows:
+    """Yield (row number, record)."""
+    from pyarrow.parquet import ParquetFile
+
+    with open_bytes(path) as file, _parsing(path, "a Parquet file"):
+        batches = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256, use_threads=False)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+@contextmanager
+def _parsing(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except RuqLMError:
+        raise
+    except Exception as error:  # a damaged file can raise nearly anything in these libraries
+        raise RuqLMError(f"{path} is damaged, or is not {kind} ({first_line(error)})") from error
+
+
+def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise RuqLMError(f"{path}, line {number}: longer than {MAX_RECORD:,} characters; save it as .txt")
+        # Excel reads "sep=;" on the first line as an instruction.
+        yield "\n" if number == 1 and re.fullmatch(r'"?sep=."?\n', line) else line.removeprefix("\ufeff")
+
+
+def _parse(lines: Iterable[str], delimiter: str, quoting: Any, path: Path) -> Iterator[Cells]:
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter in ",;", strict=True)
+    line = 1
+    try:
+        for row in reader:
+            if "".join(row).strip():
+                yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        cause = (
+            f"a cell is longer than {MAX_RECORD:,} characters" if "limit" in str(error) else "a quote is out of place"
+        )
+        raise RuqLMError(f"{path}, line {line}: {cause} ({error})".replace(repr(_ONE_COLUMN), "a line break")) from None
+
+
+def _quoting(head: list[str], delimiter: str) -> int:
+    """Spreadsheets quote the cells of a TSV file; most programs don't, and there a quote is only text."""
+    try:
+        if delimiter == "\t":
+            list(csv.reader(head, delimiter=delimiter, strict=True))
+    except csv.Error as error:
+        if "end of data" not in str(error) or sum(map(len, head)) <= _SAMPLE_CHARACTERS:
+            return csv.QUOTE_NONE
+    return csv.QUOTE_MINIMAL
+
+
+def _sample(head: list[str], delimiter: str) -> list[Cells]:
+    rows: list[Cells] = []
+    with suppress(RuqLMError):  # the wrong delimiter, or a fault that the full pass will report
+        rows.extend(islice(_parse(head, delimiter, _quoting(head, delimiter), Path()), _SAMPLE_ROWS))
+    return rows
+
+
+def _cells(sheet: Any, path: Path) -> Iterator[Cells]:
+    from openpyxl.utils.escape import unescape
+
+    sheet.reset_dimensions()  # some writers record the wrong size
+    with _parsing(path, "an xlsx workbook"):
+        for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+            row = ["" if value is None else re.sub("\r\n?", "\n", unescape(str(value))) for value in values]
+            if "".join(row).strip():
+                yield number, row[: _width(row)]
+
+
+def _width(row: list[str]) -> int:
+    return max((index for index, cell in enumerate(row, 1) if cell.strip()), default=0)
+
+
+def _find_header(sample: list[Cells], text_field: str | None) -> _Header:
+    """The header is the widest row near the top that names the text, or else the first as wide as most rows."""
+    if not sample:
+        return _Header(False, False, 0, 0, 0)
+    usual = median_high(_width(row) for _, row in sample)
+    top = [(line, row) for line, row in sample[:_TITLE_ROWS]]
+    known = [(line, row) for line, row in top if _are_names(row) and named_extractor(row, text_field)]
+    full = [(line, row) for line, row in sample if _width(row) >= usual]
+    line, names = max(known, key=lambda cells: _width(cells[1])) if known else full[0]
+    below = [row for number, row in sample if number > line]
+    fit = sum(_width(names) <= len(row) and _width(row) <= len(names) for row in below) / len(below) if below else 1
+    # A short first row in a table of short rows is as likely to be data.
+    named = bool(known) or (_are_names(names) and not (below and all(map(_are_names, below))))
+    return _Header(bool(known), named, fit, len(names) if named else max(len(row) for _, row in full), line * named)
+
+
+def _are_names(row: list[str]) -> bool:
+    return all(_NAME.fullmatch(cell.strip()) and len(cell.split()) <= 4 for cell in row if cell.strip())
+
+
+def _records(cells: Iterable[Cells], header: _Header, place: str, ragged: bool = False) -> Rows:
+    """Name each row's cells after the header, or number them from 1 where there is none."""
+    titles, names = [], [str(number) for number in range(1, header.width + 1)]
+    for line, row in cells:
+        if line < header.line:
+            logger.info(f"{place} {line}: skipped, as it is above the header")
+        elif line == header.line:
+            titles = row
+            for index, title in enumerate(map(str.strip, row)):
+                names[index] = title if title and title not in names else f"{title} {index + 1}".strip()
+        elif row == titles:
+            logger.info(f"{place} {line}: skipped, as it repeats the header")
+        elif len(row) > len(names) and _width(row) > len(names) and not ragged:
+            raise RuqLMError(
+                f"{place} {line}: {_width(row)} cells under a header of {len(names)}; "
+                "put quotes around text that holds the separator"
+            )
+        else:
+            yield line, dict(zip(names, row + [""] * len(names) if ragged else row, strict=False))
