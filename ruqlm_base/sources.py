@@ -26,5 +26,11 @@ def is_hub_id(source: Source) -> bool:
 
 def check_source(source: Source) -> None:
     """Refuse a source that is neither on disk nor a Hub id."""
-    if not is_hub_id(source) and not os.path.exists(source):
+    if not is_hub_id(source):
+        check_local(source)
+
+
+def check_local(source: Source) -> None:
+    """Refuse a source that is not on disk."""
+    if not os.path.exists(source):
         raise RuqLMError(f"{source}: no such file or folder")

@@ -28,10 +28,7 @@ def load_model(
         from .convert.llama import from_llama
 
         return from_llama(source).to(target, dtype)
-    try:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except (ValueError, TypeError) as error:
-        raise RuqLMError(f"{source}: config.json is wrong: {first_line(error)}") from error
+    config = load_config(source)
     check_memory(config, dtype.itemsize, str(source))
     return load_strictly(AutoModelForCausalLM, source, config=config, dtype=dtype).to(target)
 
@@ -54,6 +51,14 @@ def read_config(source: Source) -> dict[str, Any]:
     if not stored:
         raise RuqLMError(f"{source} holds no model: config.json is missing or empty")
     return stored
+
+
+def load_config(source: Source) -> PreTrainedConfig:
+    """A model's config, checked."""
+    try:
+        return AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except (ValueError, TypeError) as error:
+        raise RuqLMError(f"{source}: config.json is wrong: {first_line(error)}") from error
 
 
 def load_strictly(model_class: Any, source: Source, **kwargs: Any) -> PreTrainedModel:

@@ -104,7 +104,7 @@ def write_card(
 def card_for_repository(card: str, folder_name: str, repo: str) -> str:
     """A card as it is published: its snippet loads `repo`, and a title that only named the folder names that too."""
     card = card.replace(_LOCAL_SOURCE, f'source = "{repo}"', 1)
-    title = re.compile(f"^{re.escape(_title(folder_name))}(?=\r?$)", re.MULTILINE)
+    title = re.compile(f"^{re.escape(_title(folder_name))}$", re.MULTILINE)
     return title.sub(lambda _: _title(repo.rpartition("/")[2]), card, count=1)
 
 

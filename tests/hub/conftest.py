@@ -1,0 +1,1 @@
+from tests.hub_standin import hub  # noqa: F401
