@@ -60,7 +60,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             # The likeliest token gives the log of the normaliser; the wanted one's probability may have underflowed.
             normaliser = logits.amax(-1, True).to(wide) - error.amax(-1, True).to(wide).log()
             total += (normaliser - logits.gather(1, wanted)).sum()
-            error.scatter_(1, wanted, error.gather(1, wanted) - 1)
+            error[torch.arange(len(chunk), device=x.device), wanted[:, 0]] -= 1
             if x_grad is not None:
                 x_grad[start : start + rows] = error @ w
             if w_grad is not None:

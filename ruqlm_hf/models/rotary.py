@@ -9,14 +9,18 @@ from .configuration import DecoderConfig
 Rotation = tuple[Tensor, Tensor]
 
 
+def rope_frequencies(config: DecoderConfig, device: torch.device | None = None) -> tuple[Tensor, float]:
+    """Each pair's angle a position, [head_dim / 2], and the gain that a scaling puts on the rotated vectors."""
+    kind = config.rope_parameters["rope_type"]
+    if kind != "default":
+        return ROPE_INIT_FUNCTIONS[kind](config, device)
+    pairs = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device=device)
+    return 1.0 / config.rope_theta ** (pairs / config.head_dim), 1.0
+
+
 def rope_table(config: DecoderConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The cosine and sine of each pair's angle, in fp32: [..., head_dim / 2]."""
-    kind = config.rope_parameters["rope_type"]
-    if kind == "default":
-        pairs = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device=positions.device)
-        frequencies, gain = 1.0 / config.rope_theta ** (pairs / config.head_dim), 1.0
-    else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, positions.device)
+    frequencies, gain = rope_frequencies(config, positions.device)
     angles = positions[..., None].float() * frequencies  # a product, as autocast would round a matmul
     return angles.cos() * gain, angles.sin() * gain
 
