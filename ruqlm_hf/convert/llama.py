@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ruqlm_base.errors import RuqLMError, first_line
-from ruqlm_base.sources import Source, check_source
+from ruqlm_base.sources import Source
 
-from ..loading import load_strictly
+from ..loading import load_strictly, read_config
 from ..models import RuqLMConfig
+from ..models.configuration import ROPE_TYPES
 from .weights import check_tensors, empty_model, fill
 
 LLAMA_TYPES = ("llama", "mistral")
@@ -27,7 +28,7 @@ def from_llama(source: Source) -> PreTrainedModel:
         raise RuqLMError(f"{source} is a model of type {stored.get('model_type')}, which lacks Llama's layout")
     if features := _foreign_features(stored):
         raise RuqLMError(f"{source} uses {', '.join(features)}, which RuqLM can't represent")
-    llama = load_strictly(AutoModelForCausalLM, source, dtype=torch.float32, trust_remote_code=False)
+    llama = load_strictly(AutoModelForCausalLM, source, dtype=torch.float32)
     try:
         fields = {name: getattr(llama.config, name) for name in SHARED_FIELDS}
         # transformers leaves a head untied, whatever the config says, when the file holds a different one.
@@ -40,25 +41,14 @@ def from_llama(source: Source) -> PreTrainedModel:
     return fill(model, llama.state_dict())
 
 
-def read_config(source: Source) -> dict[str, Any]:
-    """The plain contents of a model's `config.json`."""
-    check_source(source)
-    try:
-        stored = PreTrainedConfig.get_config_dict(source)[0]
-    except (OSError, TypeError) as error:
-        raise RuqLMError(f"{source}: can't read its config.json: {first_line(error)}") from error
-    if not stored:
-        raise RuqLMError(f"{source} has no config.json")
-    return stored
-
-
 def _foreign_features(stored: dict[str, Any]) -> list[str]:
     features = [name for name in ("attention_bias", "mlp_bias", "quantization_config") if stored.get(name)]
     if stored.get("hidden_act", "silu") not in ("silu", "swish"):
         features.append(f"hidden_act={stored['hidden_act']}")
-    if stored.get("head_dim") and stored["head_dim"] * stored.get("num_attention_heads", 32) != stored.get(
-        "hidden_size", 4096
-    ):
+    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+    if (scaling := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
+        features.append(f"{scaling} RoPE scaling")
+    if stored.get("head_dim") not in (None, stored.get("hidden_size", 4096) / stored.get("num_attention_heads", 32)):
         features.append(f"head_dim={stored['head_dim']} (not hidden_size / num_attention_heads)")
     window = stored.get("sliding_window", 4096) if stored["model_type"] == "mistral" else None
     if window and window < stored.get("max_position_embeddings", 131072):

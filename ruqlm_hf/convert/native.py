@@ -13,7 +13,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ruqlm_base.errors import RuqLMError
 
 from ..models import NanoSLMConfig, RuqLMConfig
-from ..models.configuration import NATIVE_NAMES
 from .weights import EMBEDDING, HEAD, Weights, check_tensors, empty_model, fill, listing
 
 logger = logging.getLogger(__name__)
@@ -75,6 +74,13 @@ NANOSLM = Layout(
     arguments=("vocab_size", "d_model", "n_heads", "n_layers", "ffn_dim", "ctx_len", "dropout"),
     defaults={"dropout": 0.1},
 )
+_OTHER_MODELS = {
+    "lora_A": "a LoRA adapter; merge it into its model first",
+    "self_attn.q_proj": "a transformers model of Llama's layout; name its folder, where config.json gives its shape",
+    "attn.c_attn": "a GPT-2 or nanoGPT model",
+    "attention.wq": "a Llama in the layout of Meta or llama2.c; use its transformers version",
+    "encoder.layer.": "a BERT-like encoder",
+}
 _EMBEDDING = "tok_emb.weight"
 _BLOCK = re.compile(r"blocks\.(\d{1,4})\.(.+)\.\w+", re.ASCII)
 
@@ -114,10 +120,7 @@ def to_native(model: PreTrainedModel) -> dict[str, Any]:
         raise RuqLMError(f"the native NanoSLM has no layer_norm_eps={config.layer_norm_eps}; use --format stock")
     if layout is RUQLM and (scaling := config.rope_parameters["rope_type"]) != "default":
         raise RuqLMError(f"the native RuqLM has no {scaling} RoPE scaling; use --format stock")
-    args = {
-        name: config.rope_parameters[name] if name == "rope_theta" else getattr(config, NATIVE_NAMES.get(name, name))
-        for name in layout.arguments
-    }
+    args = {name: getattr(config, name) for name in layout.arguments}
     return {"model": {name: tensor.cpu() for name, tensor in _native_weights(layout, model).items()}, "args": args}
 
 
@@ -127,7 +130,9 @@ def find_layout(names: Iterable[str]) -> Layout:
     modules = {match[2] for name in names if (match := _BLOCK.fullmatch(name))}
     layout = max(RUQLM, NANOSLM, key=lambda layout: len(modules & layout.block.keys()))
     if 2 * len(modules & layout.block.keys()) <= len(layout.block):
-        raise RuqLMError(f"these are not the weights of a native RuqLM or NanoSLM: it has {listing(names, 4)}")
+        kinds = (kind for mark, kind in _OTHER_MODELS.items() if any(mark in name for name in names))
+        kind = next(kinds, f"another architecture, with {listing(names, 3)}")
+        raise RuqLMError(f"it is not a native RuqLM or NanoSLM, but {kind}")
     return layout
 
 

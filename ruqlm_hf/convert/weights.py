@@ -1,5 +1,6 @@
 """Check a set of tensors against what a model needs, and build the model around them."""
 
+import re
 from collections.abc import Collection, Mapping
 
 import torch
@@ -44,15 +45,29 @@ def check_tensors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -
             if found[name].shape != expected[name].shape
         ],
         "not floating-point": [name for name in shared if not found[name].is_floating_point()],
-        "NaN or infinite": [name for name in floats if not is_finite(found[name])],
+        "NaN or infinite": [name for name in floats if not _within(found[name], torch.float32)],
     }
     if any(faults.values()):
         raise RuqLMError("; ".join(f"{kind} tensors: {listing(names)}" for kind, names in faults.items() if names))
 
 
-def is_finite(tensor: Tensor) -> bool:
-    """Whether every value is finite. The extremes tell, since NaN spreads to them, and need no mask in memory."""
-    return tensor.numel() == 0 or all(bool(extreme.isfinite()) for extreme in tensor.float().aminmax())
+def read_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    """A precision, under any of its usual names."""
+    name = re.sub(r"^(b?)fp?(?=\d)", r"\1float", str(dtype).lower().removeprefix("torch."))
+    if name not in ("float32", "float16", "bfloat16"):
+        raise RuqLMError(f"the dtype must be float32, float16 or bfloat16, not {dtype}")
+    return getattr(torch, name)
+
+
+def check_range(weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+    """Refuse weights that are not finite, or that would become infinite in a precision."""
+    if beyond := [name for name, tensor in weights.items() if not _within(tensor, dtype)]:
+        raise RuqLMError(f"{listing(beyond)}: not finite in {str(dtype).removeprefix('torch.')}")
+
+
+def _within(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """The extremes tell, since NaN spreads to them, and they need no mask in memory."""
+    return tensor.numel() == 0 or all(bool(extreme.to(dtype).isfinite()) for extreme in tensor.float().aminmax())
 
 
 def listing(names: Collection[str], most: int = 6) -> str:
