@@ -21,7 +21,7 @@ _BYTES_PER_LAYER = 100_000  # what a block's Python objects take, however narrow
 def load_model(
     source: Source, device: str | torch.device | None = "cpu", dtype: torch.dtype = torch.float32
 ) -> PreTrainedModel:
-    """The language model in a folder or on the Hub: RuqLM, NanoSLM, or one in Llama's layout. It runs no remote code."""
+    """The language model in a folder or on the Hub: RuqLM, NanoSLM, or one in Llama's layout. No remote code runs."""
     target = choose_device(device)
     kind = read_config(source).get("model_type")
     if kind not in ("ruqlm", "nanoslm"):

@@ -1,9 +1,6 @@
 """The stack of blocks, and how every model here is initialised and saved."""
 
 import os
-import re
-import shutil
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from transformers.utils.output_capturing import capture_outputs
 from .configuration import DecoderConfig
 from .layers import Attention, Block
 from .masking import causal_mask, default_positions
+from .remote_code import check_room
 from .rotary import Rotation
 
 
@@ -37,15 +35,9 @@ class DecoderPreTrainedModel(PreTrainedModel):
             initialization.zeros_(module.bias)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        check_room(self.config.code_module, save_directory)
         self.record_untying()
-        result = super().save_pretrained(save_directory, *args, **kwargs)
-        folder = Path(save_directory)
-        if re.fullmatch(r"checkpoint-\d+", folder.name):
-            # Trainer pushes a checkpoint's weights from the folder above it, and would leave their code behind.
-            for file in folder.glob("*.py"):
-                if not (folder.parent / file.name).exists():
-                    shutil.copy(file, folder.parent)
-        return result
+        return super().save_pretrained(save_directory, *args, **kwargs)
 
     def record_untying(self) -> None:
         """An adapter's merge can part the head from the embedding. The config must then stop calling them tied."""

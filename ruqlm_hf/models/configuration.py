@@ -1,10 +1,13 @@
 """The configs of both architectures: Llama's field names, with the native names as aliases."""
 
 import math
+import os
 from dataclasses import fields
 from typing import Any
 
 from transformers import PreTrainedConfig
+
+from .remote_code import copy_code
 
 NATIVE_NAMES = {
     "d_model": "hidden_size",
@@ -110,12 +113,23 @@ class DecoderConfig(PreTrainedConfig):
                 values[name] = kwargs.pop(key)
         return super().from_dict(values, **kwargs)
 
+    @property
+    def code_module(self) -> str:
+        return f"modeling_{self.class_prefix.lower()}"
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        copy_code(self.code_module, save_directory)
+        super().save_pretrained(save_directory, *args, **kwargs)
+
     def to_diff_dict(self) -> dict[str, Any]:
         """What goes into `config.json`: every head is loadable, and Trainer's `use_cache=False` stays behind."""
-        module = f"modeling_{self.model_type}.{self.class_prefix}"
-        auto_map = {"AutoModel": f"{module}Model"} | {f"AutoModel{head}": module + head for head in _HEADS}
-        saved = super().to_diff_dict()
-        return saved | {"auto_map": auto_map | saved.get("auto_map", {}), "use_cache": True}
+        saved, prefix = super().to_diff_dict(), f"{self.code_module}.{self.class_prefix}"
+        auto_map = {"AutoModel": f"{prefix}Model"} | {f"AutoModel{head}": prefix + head for head in _HEADS}
+        auto_map |= saved.get("auto_map", {})
+        if auto_map.get("AutoConfig") == f"configuration.{self.class_prefix}Config":
+            # Through the model's module: folders with the same config class would all run the code of the first.
+            auto_map["AutoConfig"] = f"{prefix}Config"
+        return saved | {"auto_map": auto_map, "use_cache": True}
 
 
 class RuqLMConfig(DecoderConfig):

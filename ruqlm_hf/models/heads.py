@@ -93,8 +93,8 @@ class Classifier(DecoderPreTrainedModel):
     def pool(self, logits: Tensor, input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor:
         return logits
 
-    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return summed_cross_entropy(logits, labels)
+    def loss(self, logits: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor:
+        return average(summed_cross_entropy(logits, labels), labels, count)
 
     @can_return_tuple
     def forward(
@@ -110,7 +110,7 @@ class Classifier(DecoderPreTrainedModel):
         kwargs |= {"inputs_embeds": inputs_embeds, "use_cache": False, "return_dict": True}
         out = self.model(input_ids, attention_mask, position_ids, **kwargs)
         logits = self.pool(self.score(out.last_hidden_state), input_ids, attention_mask)
-        loss = None if labels is None else average(self.summed_loss(logits, labels), labels, num_items_in_batch)
+        loss = None if labels is None else self.loss(logits, labels, num_items_in_batch)
         return self.output_class(loss=loss, logits=logits, hidden_states=out.hidden_states, attentions=out.attentions)
 
 
@@ -134,12 +134,15 @@ class SequenceClassifier(Classifier):
         last = real.to(logits.device).cumsum(-1).argmax(-1)
         return logits[torch.arange(len(logits), device=logits.device), last]
 
-    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def loss(self, logits: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor:
         if self.config.problem_type is None:
-            kind = "multi_label_classification" if labels.is_floating_point() else "single_label_classification"
+            kind = "multi_label_classification" if labels.shape == logits.shape else "single_label_classification"
             self.config.problem_type = "regression" if self.num_labels == 1 else kind
         if self.config.problem_type == "single_label_classification":
-            return summed_cross_entropy(logits, labels)
-        loss = F.mse_loss if self.config.problem_type == "regression" else F.binary_cross_entropy_with_logits
-        labels = labels.to(logits.device).view_as(logits)
-        return (loss(logits.float(), labels.float(), reduction="none") * (labels != IGNORED)).sum()
+            return super().loss(logits, labels, count)
+        logits, labels = logits.float(), labels.to(logits.device, torch.float32).view_as(logits)
+        if self.config.problem_type == "regression":  # where -100 is a value like any other
+            count = labels.numel() if count is None else count
+            return average(F.mse_loss(logits, labels, reduction="sum"), labels, count)
+        total = F.binary_cross_entropy_with_logits(logits, labels, (labels != IGNORED).float(), reduction="sum")
+        return average(total, labels, count)
