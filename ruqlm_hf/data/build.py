@@ -1,5 +1,6 @@
 """From a corpus to a saved tokenizer, and how well it fits text that it has not seen."""
 
+import logging
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerFast
@@ -11,6 +12,8 @@ from .corpus import Corpus
 from .encoding import encode_prompt
 from .reader import Sources
 from .tokenizer import check_vocab_size, save_tokenizer, train_tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ def build_tokenizer(
     check_vocab_size(vocab_size)
     corpus = Corpus.from_sources(sources, text_field)
     with staged_folder(out, force) as folder:
+        logger.info(f"Training a tokenizer on {corpus.bytes:,} bytes in {corpus.documents:,} document(s)")
         tokenizer = train_tokenizer(corpus.tokenizer_texts(), vocab_size, strip_diacritics)
         save_tokenizer(tokenizer, folder)
     tokens = words = 0

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 TOKENIZER_SAMPLE_BYTES = 64_000_000
 
 _FORMAT = 1  # raise it when the same text and tokenizer would give another token file
+_WORTH_A_NOTE = 20_000_000  # bytes, which take some seconds
 _KINDS = (Passage, Completion, Conversation)
 
 
@@ -81,14 +82,16 @@ class Corpus:
         for held_out in (False, True):
             path = entry_path(_digest(_FORMAT, self.digest, encoder.description, held_out))
             if not is_whole(path):
+                if self.bytes > _WORTH_A_NOTE and not held_out:
+                    logger.info(f"Tokenising {self.bytes / 1e6:,.0f} MB into {path.parent}")
                 write_tokens(path, encoder.encode(self.records(held_out)))
             sides.append(TokenRows(path, context, pad_id))
         train, valid = sides
         if shortened := train.shortened + valid.shortened:
             cut = train.cut_answers + valid.cut_answers
             logger.warning(
-                f"{shortened:,} examples are longer than the context of {context} tokens: {shortened - cut:,} keep "
-                f"their answer and lose the start of their prompt, and {cut:,} lose the end of their answer"
+                f"Examples longer than the context of {context} tokens: "
+                f"{shortened - cut:,} lose the start of their prompt, {cut:,} the end of their answer"
             )
         return train, valid
 

@@ -1,21 +1,23 @@
 """Turn prompts, conversations and whole corpora into ids, with our tokenizer or another's."""
 
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby, takewhile
 from operator import eq
 from typing import NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
+from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from ruqlm_base.errors import RuqLMError, first_line
 
 from .reader import Sources, read_records
 from .records import Completion, Conversation, Example, Passage, Record, batches
-from .tokenizer import ASSISTANT, CHAT_TEMPLATE, USER
-from .words import TextEncoder
+from .tokenizer import ASSISTANT, CHAT_TEMPLATE, DIACRITICS, USER, strips_diacritics
 
 
 class EncodedDocument(NamedTuple):
@@ -72,47 +74,60 @@ class RecordEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         if tokenizer.eos_token_id is None:
             raise RuqLMError("the tokenizer names no end token; set its eos_token")
-        self.tokenizer, self.texts = tokenizer, TextEncoder(tokenizer)
+        self.tokenizer, self._strips = tokenizer, strips_diacritics(tokenizer)
+        # A copy, because every call of a transformers tokenizer leaves its own settings on the original.
+        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True
         self.start, self.end = _packed([start_id(tokenizer)]), _packed([tokenizer.eos_token_id])
         added = tokenizer.get_added_vocab()
         ours = tokenizer.chat_template == CHAT_TEMPLATE and tokenizer.bos_token and {USER, ASSISTANT} <= added.keys()
         self._role_ids = {token: _packed([added[token]]) for token in (USER, ASSISTANT)} if ours else None
         # Everything that the ids depend on.
-        self.description = repr((self.texts.description, self.start, self.end, tokenizer.chat_template))
+        self.description = repr((self._backend.to_str(), self.start, self.end, tokenizer.chat_template))
 
     def encode(self, records: Iterable[Record]) -> Iterator[EncodedRecord]:
-        for batch in batches(records):
-            layouts = [None if isinstance(record, Passage) else self._layout(record) for record in batch]
-            texts = []
-            for record, layout in zip(batch, layouts, strict=True):
-                texts += [record.text] if layout is None else [part for part, _ in layout if isinstance(part, str)]
-            texts = list(map(self.texts.normalise, texts))
-            encoded = zip(self.texts.encode(texts), map(len, map(str.encode, texts)), strict=True)
-            for record, layout in zip(batch, layouts, strict=True):
-                if isinstance(record, Passage):
-                    ids, size = next(encoded)
-                    yield record, self.start * record.opens + ids + self.end * record.closes, size, None
-                elif layout:
-                    parts = [next(encoded)[0] if isinstance(part, str) else part for part, _ in layout]
-                    scored = b"".join(
-                        (b"\1" if flag else b"\0") * (len(ids) // 4)
-                        for ids, (_, flag) in zip(parts, layout, strict=True)
-                    )
-                    yield record, b"".join(parts), self._answer_bytes(record), np.frombuffer(bytearray(scored), bool)
+        """While `tokenizers` works on one batch, without the GIL, we finish the last and read the next."""
+        with ThreadPoolExecutor(1) as worker:
+            waiting = None
+            for batch in batches(records):
+                layouts = [None if isinstance(record, Passage) else self._layout(record) for record in batch]
+                texts = []
+                for record, layout in zip(batch, layouts, strict=True):
+                    texts += [record.text] if layout is None else [part for part, _ in layout if isinstance(part, str)]
+                job = worker.submit(self._backend.encode_batch_fast, texts, add_special_tokens=False)
+                yield from waiting or ()
+                waiting = self._assemble(batch, layouts, job)
+            yield from waiting or ()
 
-    def _answer_bytes(self, example: Example) -> int:
-        if isinstance(example, Completion):
-            return len(self.texts.normalise(example.completion).encode())
-        return sum(len(self.texts.normalise(example.turns[index][1]).encode()) for index in example.answers)
+    def _assemble(
+        self, batch: list[Record], layouts: list[list[_Part] | None], job: Future[list[Encoding]]
+    ) -> Iterator[EncodedRecord]:
+        encoded = (_packed(encoding.ids) for encoding in job.result())
+        for record, layout in zip(batch, layouts, strict=True):
+            if isinstance(record, Passage):
+                ids = self.start * record.opens + next(encoded) + self.end * record.closes
+                yield record, ids, self._size(record.text), None
+            elif layout:
+                ids, scored = b"", bytearray()
+                for part, flag in layout:
+                    ids += next(encoded) if isinstance(part, str) else part
+                    scored += bytes([flag]) * (len(ids) // 4 - len(scored))
+                yield record, ids, self._size(record.answer), np.frombuffer(scored, bool)
+
+    def _size(self, text: str) -> int:
+        """Marks that the tokenizer drops are not scored, so counting them would flatter bits per byte."""
+        return len((re.sub(DIACRITICS, "", text) if self._strips else text).encode())
 
     def _layout(self, example: Example) -> list[_Part]:
         if isinstance(example, Completion):
             # Encoded apart, so that the prompt has the tokens that it will have when the model is asked.
-            return [(self.start, False), (example.prompt, False), (example.completion, True), (self.end, True)]
+            return [(self.start, False), (example.prompt, False), (example.answer, True), (self.end, True)]
         if self._role_ids is None:
             return self._layout_by_template(example)
         parts: list[_Part] = [(self.start, False)]
-        answers = example.answers
+        answers = example.answer_turns
         for index, (role, content) in enumerate(example.turns[: answers[-1] + 1]):
             if role == "assistant":
                 parts += [(self._role_ids[ASSISTANT], False), (content, index in answers), (self.end, index in answers)]
@@ -122,11 +137,11 @@ class RecordEncoder:
 
     def _layout_by_template(self, chat: Conversation) -> list[_Part]:
         """In another's template, an answer is what its turn adds to the prompt for it, up to a closing token."""
-        messages = [{"role": role, "content": content} for role, content in chat.turns[: chat.answers[-1] + 1]]
+        messages = [{"role": role, "content": content} for role, content in chat.turns[: chat.answer_turns[-1] + 1]]
         ids = _apply_template(self.tokenizer, messages)
         scored = np.zeros(len(ids), bool)
         closing = {id for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        for index in chat.answers:
+        for index in chat.answer_turns:
             asked = _apply_template(self.tokenizer, messages[:index], add_generation_prompt=True) if index else []
             answered = _apply_template(self.tokenizer, messages[: index + 1])
             start, end = max(_shared_start(asked, ids), 1), _shared_start(answered, ids)

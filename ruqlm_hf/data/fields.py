@@ -1,6 +1,9 @@
 """Find the text, or the prompt and the answer, among the fields of a record."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from statistics import mean
 from typing import Any
 
@@ -9,9 +12,8 @@ from .records import Completion, Conversation, Example
 Row = Mapping[str, Any]
 Extractor = Callable[[Row], str | Example]
 
-_TEXT_NAMES = ("text", "content", "body", "story", "article", "document", "sentence")
+_TEXT_NAMES = ("text", "content", "body", "story", "article", "document", "sentence", "conversations", "conversation")
 _TEXT_NAMES_ARABIC = ("نص", "النص", "محتوى", "المحتوى", "قصة", "القصة", "الجملة")
-_CHAT_NAMES = ("messages", "conversations", "conversation")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
@@ -19,14 +21,15 @@ class BadRecord(Exception):
     """What is wrong with a record. The reader adds the file and the line."""
 
 
+@lru_cache(maxsize=1024)
 def canonical(name: str) -> str:
     """A field's name without regard to case, spacing or direction marks."""
     return "".join(filter(str.isalnum, name.casefold()))
 
 
-def named_extractor(names: Iterable[str], text_field: str | None) -> Extractor | None:
+@lru_cache(maxsize=256)
+def named_extractor(names: tuple[str, ...], text_field: str | None) -> Extractor | None:
     """How to read records with these fields, if their names say."""
-    names = list(names)
     field = {canonical(name): name for name in reversed(names)}
     if text_field is not None:
         for wanted in ([text_field], text_field.split(",")):
@@ -34,8 +37,8 @@ def named_extractor(names: Iterable[str], text_field: str | None) -> Extractor |
             if None not in found:
                 return _text_of(*filter(None, found))
         return None
-    if chat := next((field[name] for name in _CHAT_NAMES if name in field), None):
-        return _text_of(chat)
+    if "messages" in field:
+        return lambda row: Conversation(_turns(row[field["messages"]]))
     if "prompt" in field and "completion" in field:
         return lambda row: _completion(row, field["prompt"], field["completion"])
     if "instruction" in field and (output := field.get("output") or field.get("response")):
@@ -51,17 +54,22 @@ def evident_field(rows: Sequence[Row]) -> str | None:
     for row in rows:
         for name, value in row.items():
             if isinstance(value, str) and any(map(str.isalpha, value[:1000])):
-                words.setdefault(name, []).append(len(value[:1000].split()))
+                words.setdefault(name, []).append(sum(not word[0].isdigit() for word in value[:1000].split()))
     prose = [name for name, counts in words.items() if mean(counts) >= 3] or list(words)
     return prose[0] if len(prose) == 1 else None
 
 
-def missing_field(names: Iterable[str], text_field: str | None) -> BadRecord:
-    """The error for fields among which the text can't be found."""
-    names = list(names)
-    listed = ", ".join(repr(name[:40]) for name in names[:20]) + ", ..." * (len(names) > 20) or "none"
+def missing_field(names: Sequence[str], text_field: str | None, others: Iterable[Row]) -> BadRecord:
+    """The error for a record in which the text can't be found, given some others from its file."""
+    for other in others:
+        if named_extractor(tuple(other), text_field):
+            return BadRecord(f"the record lacks {_listed([name for name in other if name not in names])}")
     cause = "no field is evidently the text" if text_field is None else f"there is no field {text_field!r}"
-    return BadRecord(f"{cause}; the fields are {listed}; choose with --text-field")
+    return BadRecord(f"{cause}; the fields are {_listed(names)}; choose with --text-field")
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:20]) + ", ..." * (len(names) > 20) or "none"
 
 
 def _text_of(*names: str) -> Extractor:
@@ -94,9 +102,14 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(message, dict) for message in value)
 
 
-def _turns(messages: list[dict[str, Any]]) -> tuple[tuple[str, str], ...]:
+def _turns(messages: Any) -> tuple[tuple[str, str], ...]:
+    if isinstance(messages, str):  # a table's cell holds the list as JSON
+        with suppress(ValueError, RecursionError):
+            messages = json.loads(messages or "[]")
+    if messages is not None and not _is_chat(messages):
+        raise BadRecord("the messages must be a list of objects with a role and a content; or pass --text-field")
     turns = []
-    for message in messages:
+    for message in messages or []:
         message = {canonical(name): value for name, value in message.items()}
         role, content = message.get("role") or message.get("from"), message.get("content", message.get("value"))
         if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):

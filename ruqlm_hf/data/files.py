@@ -1,5 +1,6 @@
 """Find the data files under a path, and open one as text."""
 
+import codecs
 import gzip
 import io
 import logging
@@ -8,6 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -37,9 +39,8 @@ _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying)\.(md|txt)|(dataset_infos?|dataset_dict|dataset-metadata)\.json", re.IGNORECASE
 )
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1256", "cp1252"]
+_GUESSES = ["cp1256", "cp1252", "utf_16_le", "utf_16_be"]
 _HEAD = 1 << 20
-_WHOLE_CHARACTERS = re.compile(rb"(?:..)*(?=[\0\n ])|", re.DOTALL)  # in UTF-8 and UTF-16 alike
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x19\x7f]")
 
 
@@ -89,21 +90,44 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     """Open a file in whichever encoding it has, with no BOM and with every line ending in a bare line feed."""
     with open_bytes(path) as file:
         head = file.peek()
-        if (len(head) == _HEAD or not path.is_file()) and (whole := _WHOLE_CHARACTERS.match(head)):
-            head = whole[0]
-        match = from_bytes(head, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
-        start = str(match)[:4096]
-        if match is None or len(_CONTROL.findall(start)) > 2 + len(start) // 50 or "\0" in start:
+        encoding = _encoding(head)
+        start = head[:8192].decode(encoding or "ascii", "ignore")
+        if encoding is None or "\0" in start or len(_CONTROL.findall(start)) > 2 + len(start) // 50:
             raise RuqLMError(f"{path} is binary data or damaged text; save it as text in UTF-8")
-        if match.encoding.startswith("cp"):
-            logger.info(f"{path}: read as Windows-{match.encoding[2:]}")
+        if encoding.startswith("cp"):
+            _note_encoding(path.parent.absolute(), encoding)
         try:
-            yield io.TextIOWrapper(file, "utf_8_sig" if match.encoding == "utf_8" else match.encoding)
+            yield io.TextIOWrapper(file, encoding)
         except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(error.encoding, "ignore")[-30:]
+            where = f", line {_line_at(file, file.tell() - len(error.object) + error.start)}" if path.is_file() else ""
             raise RuqLMError(
-                f"{path} starts as {error.encoding} but has other bytes after {before!r}; save all of it as UTF-8"
+                f"{path}{where}: not valid {error.encoding.upper()}, unlike the text before it; "
+                "mend it, or save the whole file as UTF-8"
             ) from error
+
+
+def _encoding(head: bytes) -> str | None:
+    """Unicode is never put to the guess, which takes some mixed Arabic and English in UTF-8 for Windows-1256."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf_16"
+    text, length = codecs.utf_8_decode(head, "ignore", len(head) < _HEAD)
+    valid, plain = len(text.encode()), len(text.encode("ascii", "ignore"))
+    # A few bad bytes are damage, and are reported as such. Many NULs are UTF-16 without a BOM.
+    if 4 * (length - valid) <= valid - plain and 50 * head.count(0) <= len(head):
+        return "utf_8_sig"
+    match = from_bytes(head, cp_isolation=_GUESSES, threshold=1.0, preemptive_behaviour=False).best()
+    return match.encoding if match else None
+
+
+@cache
+def _note_encoding(folder: Path, encoding: str) -> None:
+    """Once a folder, however many files it holds."""
+    logger.info(f"Text in {folder} that is not Unicode is read as Windows-{encoding[2:]}")
+
+
+def _line_at(file: io.BufferedReader, offset: int) -> int:
+    file.seek(0)
+    return 1 + sum(file.read(min(_HEAD, offset - start)).count(b"\n") for start in range(0, offset, _HEAD))
 
 
 def _extension(path: Path) -> str:

@@ -25,9 +25,24 @@ def json_rows(path: Path) -> Iterator[tuple[int, Any]]:
         stream = _Stream(file, path)
         while mark := stream.peek():
             if mark == "[":
-                yield from stream.items()
+                yield from _array(stream.items())
             else:
                 yield stream.line, stream.value()
+
+
+def _array(items: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """An array's records. An array of messages is one record: a conversation."""
+    for line, value in items:
+        if _is_message(value):
+            value = [value, *(message for _, message in items)]
+        is_chat = isinstance(value, list) and value and _is_message(value[0])
+        yield line, {"messages": value} if is_chat else value
+
+
+def _is_message(value: Any) -> bool:
+    return (
+        isinstance(value, dict) and len(value) == 2 and "content" in value and value.get("role") in ("system", "user")
+    )
 
 
 class _Stream:
@@ -73,6 +88,8 @@ class _Stream:
                     where = f" on line {line}" * (line != self.line)
                     raise self._error(f"the record is not valid JSON ({cause}{where})") from None
             else:
+                if isinstance(value, str) and self.text[self.position] != '"':
+                    raise self._error("a record must be an object or a string, not a number")
                 if end - self.position > 2 * MAX_NESTING and _is_too_deep(value):
                     raise self._error(too_deep)
                 self._advance(end)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -10,18 +11,18 @@ from typing import Any
 from ruqlm_base.errors import RuqLMError, first_line, import_extra
 from ruqlm_base.sources import Source, check_source, is_hub_id
 
-from .fields import BadRecord, Extractor, Row, evident_field, missing_field, named_extractor
+from .fields import BadRecord, Row, evident_field, missing_field, named_extractor
 from .files import data_files, file_format
 from .json_values import json_rows
 from .plain import read_plain
-from .records import MAX_PASSAGE, Completion, Conversation, Example, Passage, Record, passages
+from .records import MAX_EXAMPLE, MAX_PASSAGE, Example, Passage, Record, passages
 from .tables import csv_rows, parquet_rows, xlsx_sheets
 
 logger = logging.getLogger(__name__)
 
 Sources = Source | Iterable[Source]
 
-_SAMPLE_ROWS = 50
+_SAMPLE_ROWS, _SAMPLE_BYTES = 50, 10_000_000
 
 
 def read_documents(sources: Sources, text_field: str | None = None) -> Iterator[str]:
@@ -95,23 +96,20 @@ def _hub_rows(name: str) -> Iterator[tuple[int, Row]]:
 
 def _records(name: str, unit: str, rows: Iterator[tuple[int, Any]], text_field: str | None) -> Iterator[Record]:
     """Turn numbered rows into records. The first rows settle which field is the text."""
-    head = list(islice(rows, _SAMPLE_ROWS))
+    head = _head(rows)
     if len(head) == 1 and (wrapped := _wrapped(head[0][1], text_field)):
         unit, head = "record", list(enumerate(wrapped, 1))
     sample = [row for _, row in head[:_SAMPLE_ROWS] if isinstance(row, dict)]
-    if text_field is None and sample and not any(named_extractor(row, None) for row in sample):
+    if text_field is None and sample and not any(named_extractor(tuple(row), None) for row in sample):
         text_field = evident_field(sample)
         if text_field is not None and len(sample[0]) > 1:
             logger.info(f"{name}: reading the field {text_field!r}; --text-field chooses another")
-    extractors: dict[tuple[str, ...], Extractor | None] = {}
     empty, first_empty = 0, 0
     for number, row in chain(head, rows):
         try:
             if isinstance(row, dict):
-                if not (extract := extractors.get(fields := tuple(row))):
-                    extract = extractors[fields] = named_extractor(fields, text_field)
-                if extract is None:
-                    raise missing_field(fields, text_field)
+                if (extract := named_extractor(tuple(row), text_field)) is None:
+                    raise missing_field(list(row), text_field, sample)
                 row = extract(row)
             usable = _is_usable(row)
         except BadRecord as error:
@@ -128,9 +126,20 @@ def _records(name: str, unit: str, rows: Iterator[tuple[int, Any]], text_field: 
         logger.warning(f"{name}: skipped {empty:,} with no text or no answer, the first at {unit} {first_empty}")
 
 
+def _head(rows: Iterator[tuple[int, Any]]) -> list[tuple[int, Any]]:
+    """The first rows; fewer if they are huge."""
+    head, size = [], 0
+    for number, row in islice(rows, _SAMPLE_ROWS):
+        head.append((number, row))
+        size += sum(map(sys.getsizeof, row.values() if isinstance(row, dict) else [row]))
+        if size > _SAMPLE_BYTES and len(head) > 1:
+            break
+    return head
+
+
 def _wrapped(value: Any, text_field: str | None) -> list[Any] | None:
     """The records of a file such as {"version": 1, "data": [...]}."""
-    if not isinstance(value, dict) or named_extractor(value, text_field):
+    if not isinstance(value, dict) or named_extractor(tuple(value), text_field):
         return None
     lists = [items for items in value.values() if isinstance(items, list) and items]
     tables = [items for items in lists if isinstance(items[0], dict)] or lists * (len(value) == 1)
@@ -144,10 +153,10 @@ def _is_usable(content: object) -> bool:
     if not isinstance(content, str | Example):
         raise BadRecord(f"a record must be an object or a string, not a {type(content).__name__}")
     text = content if isinstance(content, str) else content.text
+    if len(text) > MAX_EXAMPLE and not isinstance(content, str):
+        raise BadRecord(f"a prompt and its answers may have {MAX_EXAMPLE:,} characters, and these have {len(text):,}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise BadRecord(f"the text holds half of a character, {text[error.start]!a}; remove it") from None
-    if isinstance(content, Conversation):
-        return any(content.turns[index][1].strip() for index in content.answers)
-    return bool((content.completion if isinstance(content, Completion) else text).strip())
+    return bool((content if isinstance(content, str) else content.answer).strip())

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 MAX_PASSAGE = 16_384  # characters; a longer document travels in pieces, which keeps memory flat
 MAX_RECORD = 64_000_000  # characters in one JSON value or table cell, which a parser must hold whole
-_BATCH = 500_000  # characters
+MAX_EXAMPLE = 1_000_000  # characters in a prompt and its answers, which are tokenised whole
+# More records at a time would outlive the garbage collector's young generations, and set off full collections.
+_BATCH_CHARACTERS, _BATCH_RECORDS = 1_000_000, 256
 
 # Tokenizers start a new word at these places, so a text cut there gives the tokens of the whole.
 LAST_WORD_START = re.compile(r".*\S(?= \S)", re.DOTALL)
@@ -25,11 +27,11 @@ class Completion(NamedTuple):
     """A plain prompt and the text that follows it, which alone is learned."""
 
     prompt: str
-    completion: str
+    answer: str
 
     @property
     def text(self) -> str:
-        return self.prompt + self.completion
+        return self.prompt + self.answer
 
 
 class Conversation(NamedTuple):
@@ -43,9 +45,13 @@ class Conversation(NamedTuple):
         return "\n".join(content for _, content in self.turns)
 
     @property
-    def answers(self) -> list[int]:
+    def answer_turns(self) -> list[int]:
         """The indices of the turns that are learned."""
         return [index for index, (role, _) in enumerate(self.turns) if role == "assistant" and index >= self.given]
+
+    @property
+    def answer(self) -> str:
+        return "".join(self.turns[index][1] for index in self.answer_turns)
 
 
 Example = Completion | Conversation
@@ -82,8 +88,8 @@ def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     batch, size = [], 0
     for record in records:
         batch.append(record)
-        size += len(record.text) + 32  # a record has a cost however short it is
-        if size > _BATCH:
+        size += len(record.text)
+        if size > _BATCH_CHARACTERS or len(batch) == _BATCH_RECORDS:
             yield batch
             batch, size = [], 0
     if batch:

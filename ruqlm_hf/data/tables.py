@@ -21,14 +21,14 @@ from .records import MAX_RECORD
 
 logger = logging.getLogger(__name__)
 
-MAX_WORKBOOK_TEXT = 500_000_000  # bytes of shared strings, which openpyxl holds whole
+MAX_WORKBOOK = 500_000_000  # bytes of XML; openpyxl holds a workbook's strings whole
 
 Cells = tuple[int, list[str]]  # a row, after the number of its first line
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS, _TITLE_ROWS = 100, 1 << 18, 10
 _ONE_COLUMN = "\x1f"  # a delimiter that never occurs, so that commas in the text stay
-_NAME = re.compile(r"(?=.*[^\W\d_])[^\n,;\t!?؟،]{0,39}[^\n,;\t!?؟،.]")
+_NAME = re.compile(r"(?!\d)(?=.*[^\W\d_])[^\n,;\t!?؟،]{0,39}[^\n,;\t!?؟،.]")
 
 
 class _Header(NamedTuple):
@@ -51,15 +51,11 @@ def csv_rows(path: Path, text_field: str | None) -> Rows:
             head.append(line)
             if (size := size + len(line)) > _SAMPLE_CHARACTERS:
                 break
-        delimiters = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
-        readings = {mark: _find_header(_sample(head, mark), text_field) for mark in delimiters + _ONE_COLUMN}
-        fitting = [mark for mark in delimiters if readings[mark].known or readings[mark].fit > 0.7]
-        wide = [mark for mark in fitting if readings[mark].width > 1]
-        delimiter = max([*wide, _ONE_COLUMN], key=lambda mark: (*readings[mark][:2], mark in wide))
-        if delimiter in wide:
-            delimiter = max(wide, key=lambda mark: readings[mark][:4])
-        cells = _parse(chain(head, lines), delimiter, _quoting(head, delimiter), path)
-        yield from _records(cells, readings[delimiter], f"{path}, line")
+        delimiter, header = _find_delimiter(head, "\t,;" if ".tsv" in path.name.lower() else ",;\t", text_field)
+        # A space after a separator is part of the text, unless the header has one too.
+        spaced = delimiter in ",;" and (not header.line or f"{delimiter} " in head[header.line - 1])
+        cells = _parse(chain(head, lines), path, delimiter, _quoting(head, delimiter), spaced)
+        yield from _records(cells, header, f"{path}, line")
 
 
 def xlsx_sheets(path: Path, text_field: str | None) -> Iterator[tuple[str, Rows]]:
@@ -67,9 +63,8 @@ def xlsx_sheets(path: Path, text_field: str | None) -> Iterator[tuple[str, Rows]
     from openpyxl import load_workbook
 
     with open_bytes(path) as file, _parsing(path, "an xlsx workbook"):
-        parts = zipfile.ZipFile(file).infolist()
-        if sum(part.file_size for part in parts if "sharedstrings" in part.filename.lower()) > MAX_WORKBOOK_TEXT:
-            raise RuqLMError(f"{path} holds more than {MAX_WORKBOOK_TEXT:,} bytes of text; save it as CSV")
+        if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_WORKBOOK:
+            raise RuqLMError(f"{path} unpacks to more than {MAX_WORKBOOK:,} bytes; save it as CSV")
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which we don't read
             workbook = load_workbook(file, read_only=True, data_only=True)
         with closing(workbook):
@@ -92,7 +87,9 @@ def parquet_rows(path: Path) -> Rows:
     from pyarrow.parquet import ParquetFile
 
     with open_bytes(path) as file, _parsing(path, "a Parquet file"):
-        batches = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256, use_threads=False)
+        table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        size = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
+        batches = table.iter_batches(min(1 + _SAMPLE_CHARACTERS * table.metadata.num_rows // (size + 1), 256))
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
@@ -114,8 +111,8 @@ def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
         yield "\n" if number == 1 and re.fullmatch(r'"?sep=."?\n', line) else line.removeprefix("\ufeff")
 
 
-def _parse(lines: Iterable[str], delimiter: str, quoting: Any, path: Path) -> Iterator[Cells]:
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter in ",;", strict=True)
+def _parse(lines: Iterable[str], path: Path, delimiter: str, quoting: Any, spaced: bool) -> Iterator[Cells]:
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
     line = 1
     try:
         for row in reader:
@@ -123,10 +120,19 @@ def _parse(lines: Iterable[str], delimiter: str, quoting: Any, path: Path) -> It
                 yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
-        cause = (
-            f"a cell is longer than {MAX_RECORD:,} characters" if "limit" in str(error) else "a quote is out of place"
-        )
-        raise RuqLMError(f"{path}, line {line}: {cause} ({error})".replace(repr(_ONE_COLUMN), "a line break")) from None
+        cause = "a quote is left open or is out of place; inside quotes, write a quote twice"
+        if "limit" in str(error):
+            cause = f"a cell is longer than {MAX_RECORD:,} characters, or a quote is left open"
+        raise RuqLMError(f"{path}, line {line}: {cause}") from None
+
+
+def _find_delimiter(head: list[str], delimiters: str, text_field: str | None) -> tuple[str, _Header]:
+    """Prose is full of commas and semicolons, so the header decides: only then do the rows' widths count."""
+    readings = {mark: _find_header(_sample(head, mark), text_field) for mark in delimiters + _ONE_COLUMN}
+    wide = [mark for mark in delimiters if readings[mark].width > 1]
+    wide = [mark for mark in wide if readings[mark].known or readings[mark].fit > 0.7]
+    mark = max([*wide, _ONE_COLUMN], key=lambda mark: (*readings[mark][:2], mark in wide, *readings[mark][2:4]))
+    return mark, readings[mark]
 
 
 def _quoting(head: list[str], delimiter: str) -> int:
@@ -143,7 +149,7 @@ def _quoting(head: list[str], delimiter: str) -> int:
 def _sample(head: list[str], delimiter: str) -> list[Cells]:
     rows: list[Cells] = []
     with suppress(RuqLMError):  # the wrong delimiter, or a fault that the full pass will report
-        rows.extend(islice(_parse(head, delimiter, _quoting(head, delimiter), Path()), _SAMPLE_ROWS))
+        rows.extend(islice(_parse(head, Path(), delimiter, _quoting(head, delimiter), delimiter != "\t"), _SAMPLE_ROWS))
     return rows
 
 
@@ -167,15 +173,19 @@ def _find_header(sample: list[Cells], text_field: str | None) -> _Header:
     if not sample:
         return _Header(False, False, 0, 0, 0)
     usual = median_high(_width(row) for _, row in sample)
-    top = [(line, row) for line, row in sample[:_TITLE_ROWS]]
-    known = [(line, row) for line, row in top if _are_names(row) and named_extractor(row, text_field)]
-    full = [(line, row) for line, row in sample if _width(row) >= usual]
-    line, names = max(known, key=lambda cells: _width(cells[1])) if known else full[0]
+    first_full = next(cells for cells in sample if _width(cells[1]) >= usual)
+    candidates = [cells for cells in sample[:_TITLE_ROWS] if _are_names(cells[1])]
+    # Odd names ("What happened?", "2024") may stand beside a known one, which unlike a label does not recur below.
+    seen = {cell for line, row in sample if line > first_full[0] for cell in row}
+    if not (text_field or "").isdigit():
+        candidates.append((first_full[0], [cell if cell not in seen else "" for cell in first_full[1]]))
+    known = [line for line, row in candidates if named_extractor(tuple(row), text_field)]
+    line, names = max((cells for cells in sample if cells[0] in known), key=lambda c: _width(c[1]), default=first_full)
     below = [row for number, row in sample if number > line]
     fit = sum(_width(names) <= len(row) and _width(row) <= len(names) for row in below) / len(below) if below else 1
     # A short first row in a table of short rows is as likely to be data.
     named = bool(known) or (_are_names(names) and not (below and all(map(_are_names, below))))
-    return _Header(bool(known), named, fit, len(names) if named else max(len(row) for _, row in full), line * named)
+    return _Header(bool(known), named, fit, len(names), line * named)
 
 
 def _are_names(row: list[str]) -> bool:

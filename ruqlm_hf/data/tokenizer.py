@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +55,6 @@ class PortableTokenizer(PreTrainedTokenizerFast):
         return super()._save_pretrained(save_directory, file_names, **kwargs)
 
 
-def build_pre_tokenizer() -> pre_tokenizers.PreTokenizer:
-    """Split by `SPLIT_PATTERN`, then spell each piece in bytes."""
-    split = pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated")
-    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
-
-
 def check_vocab_size(vocab_size: int) -> None:
     """Refuse a size that no byte-level BPE can have."""
     if not MIN_VOCAB_SIZE <= vocab_size <= MAX_VOCAB_SIZE:
@@ -80,7 +75,12 @@ def train_tokenizer(
     backend = Tokenizer(models.BPE())
     if strip_diacritics:
         backend.normalizer = normalizers.Replace(Regex(DIACRITICS), "")
-    backend.pre_tokenizer = build_pre_tokenizer()
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
@@ -89,7 +89,10 @@ def train_tokenizer(
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(_pieces([texts] if isinstance(texts, str) else texts), trainer)
+    pieces = _pieces([texts] if isinstance(texts, str) else texts)
+    if (first := next(pieces, None)) is None:
+        raise RuqLMError("there is no text to train a tokenizer on")
+    backend.train_from_iterator(chain([first], pieces), trainer)
     backend.post_processor = processors.TemplateProcessing(
         single=f"{BOS} $A", pair=f"{BOS} $A {EOS}:1 $B:1", special_tokens=[(BOS, 1), (EOS, 2)]
     )
@@ -130,6 +133,12 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerFast:
     if type(tokenizer) is PreTrainedTokenizerFast:
         tokenizer.__class__ = PortableTokenizer
     return tokenizer
+
+
+def strips_diacritics(tokenizer: PreTrainedTokenizerFast) -> bool:
+    """Whether a tokenizer was trained with `strip_diacritics`."""
+    normalizer = tokenizer.backend_tokenizer.normalizer
+    return normalizer is not None and normalizer.normalize_str("a\u0628\u064e") == "a\u0628"
 
 
 def _pieces(texts: Iterable[str]) -> Iterator[str]:
