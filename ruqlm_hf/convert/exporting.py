@@ -101,7 +101,7 @@ def _load(source: Source) -> PreTrainedModel:
 
 
 def _plain_copy(model: PreTrainedModel) -> PreTrainedModel:
-    """A checked fp32 copy on the CPU, which leaves the caller's model as it was."""
+    """A checked fp32 model on the CPU, whose settings can change without touching the caller's."""
     if not isinstance(model, RuqLMForCausalLM | NanoSLMForCausalLM):
         hint = "; merge the adapter first" if hasattr(model, "peft_config") else ""
         raise RuqLMError(f"only RuqLMForCausalLM and NanoSLMForCausalLM export, not {type(model).__name__}{hint}")

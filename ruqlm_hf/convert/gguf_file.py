@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from .rotary import rope_frequencies
+from ..models.rotary import rope_frequencies
 from .gguf_vocabulary import add_vocabulary
 from .stock import stock_weights
 from .weights import Weights

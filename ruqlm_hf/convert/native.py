@@ -104,7 +104,8 @@ def from_native(state_dict: Mapping[str, Tensor], args: Mapping[str, Any]) -> Pr
     check_tensors(tensors, _native_weights(layout, model))
     weights: Weights = {}
     for native, ours in _names(layout, model).items():
-        weights.update(zip(ours, tensors[native].chunk(len(ours)), strict=True))
+        for name, part in zip(ours, tensors[native].chunk(len(ours)), strict=True):
+            weights[name] = torch.empty(part.shape, dtype=torch.float32).copy_(part.detach())
     if assumed:
         logger.warning("assumed the native defaults %s", ", ".join(f"{name}={x}" for name, x in assumed.items()))
     return fill(model, weights)

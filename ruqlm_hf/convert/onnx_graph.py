@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .rotary import rope_frequencies
+from ..models.rotary import rope_frequencies
 
 OPSET, IR_VERSION = 18, 8
 

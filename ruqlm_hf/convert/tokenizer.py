@@ -66,9 +66,7 @@ def fit_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) ->
     """Give a model the tokenizer's special ids. Returns the tokenizer's size, which the model must cover."""
     size, rows = 1 + max(tokenizer.get_vocab().values()), model.config.vocab_size
     if size > rows:
-        raise RuqLMError(
-            f"the tokenizer has {size} entries and the model only {rows}; pass its own with --tokenizer"
-        )
+        raise RuqLMError(f"the tokenizer has {size} entries and the model only {rows}; pass its own with --tokenizer")
     for settings in (model.config, model.generation_config):
         settings.bos_token_id, settings.pad_token_id = tokenizer.bos_token_id, tokenizer.pad_token_id
     model.config.eos_token_id = tokenizer.eos_token_id

@@ -22,11 +22,8 @@ def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def fill(model: PreTrainedModel, weights: Weights) -> PreTrainedModel:
-    """Give an empty model fp32 copies of the weights, ready to run."""
-    copies = {
-        name: tensor.detach().to("cpu", torch.float32, copy=True).contiguous() for name, tensor in weights.items()
-    }
-    model.load_state_dict(copies, assign=True)
+    """Give an empty model its weights, in fp32 on the CPU. Those that already are stay shared, not copied."""
+    model.load_state_dict({name: x.detach().to("cpu", torch.float32) for name, x in weights.items()}, assign=True)
     if model.config.tie_word_embeddings:
         model.lm_head.weight = model.get_input_embeddings().weight
     return model.eval()

@@ -1,0 +1,126 @@
+"""Tokenizers that come with a checkpoint."""
+
+import json
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, pipeline
+
+from ruqlm_hf import RuqLMError, convert_checkpoint, export_model, load_model
+from ruqlm_hf.convert.native import to_native
+from ruqlm_hf.data.stories import sample_stories
+from ruqlm_hf.data.tokenizer import save_tokenizer
+
+PROMPT = "كان هناك أرنب"
+
+
+def third_party(specials=("<s>", "<pad>", "</s>", "<unk>"), prefix_space=True):
+    """As a training script leaves it: every text is closed with the EOS, padded and truncated."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320, special_tokens=list(specials), initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(sample_stories(10), trainer)
+    if "<s>" in specials:
+        backend.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 2)])
+    return backend
+
+
+@pytest.fixture
+def checkpoint(tiny_model, tmp_path):
+    (tmp_path / "run").mkdir()
+    torch.save(to_native(tiny_model("ruqlm", vocab_size=320)), tmp_path / "run/last.pt")
+    return tmp_path / "run/last.pt"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        None,
+        {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "add_bos_token": True, "add_eos_token": True},
+    ],
+)
+def test_a_template_that_ends_prompts_does_not_spoil_generation(checkpoint, tmp_path, settings):
+    original = third_party()
+    ids = original.encode(PROMPT).ids
+    original.enable_padding(length=30, pad_id=1, pad_token="<pad>")
+    original.enable_truncation(4)
+    original.save(str(checkpoint.with_name("tokenizer.json")))
+    if settings:
+        checkpoint.with_name("tokenizer_config.json").write_text(json.dumps(settings))
+    model = convert_checkpoint(checkpoint, tmp_path / "out")
+
+    assert ids[-1] == 2
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")(PROMPT).input_ids == ids[:-1]
+    assert Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).encode(PROMPT).ids == ids[:-1]
+    generator = pipeline("text-generation", str(tmp_path / "out"), device="cpu")
+    written = generator(PROMPT, do_sample=False, max_new_tokens=1, return_tensors=True)[0]["generated_token_ids"]
+    assert written == [*ids[:-1], model(torch.tensor([ids[:-1]])).logits[0, -1].argmax().item()]
+    for stored in (generator.model.config, generator.model.generation_config):
+        assert (stored.bos_token_id, stored.pad_token_id, stored.eos_token_id) == (0, 1, 2)
+
+
+@pytest.mark.parametrize("named", ["bpe-vocab.json", "bpe-merges.txt", "."])
+def test_a_vocab_and_merges_pair_keeps_its_ids(cli, checkpoint, tmp_path, texts, named):
+    original = third_party(("<|endoftext|>", "<|sep|>"), prefix_space=False)
+    original.model.save(str(tmp_path), "bpe")
+    merges = tmp_path / "bpe-merges.txt"
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b"\r\n"))
+    result = cli("convert", checkpoint, "--out", tmp_path / "out", "--tokenizer", tmp_path / named)
+    assert "assumed eos_token=<|endoftext|> (id 0)" in result.err
+    converted = AutoTokenizer.from_pretrained(tmp_path / "out")
+    for text in [*texts, "a<|sep|>b"]:
+        assert converted(text).input_ids == original.encode(text).ids
+        assert converted.decode(converted(text).input_ids) == text
+    assert (len(converted), converted.pad_token, converted.bos_token) == (320, None, None)
+
+
+def test_our_role_tokens_bring_the_chat_template(checkpoint, tmp_path):
+    third_party(("<s>", "<pad>", "</s>", "<|user|>", "<|assistant|>")).save(str(checkpoint.with_name("tokenizer.json")))
+    convert_checkpoint(checkpoint, tmp_path / "out")
+    chat = AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(
+        [{"role": "user", "content": "hi"}], tokenize=False, add_generation_prompt=True
+    )
+    assert chat == "<s><|user|>hi<|assistant|>"
+
+
+def test_the_size_is_checked_against_the_models(cli, checkpoint, tokenizer, tiny_model, tmp_path):
+    save_tokenizer(tokenizer, checkpoint.parent)
+    refused = cli("convert", checkpoint, "--out", tmp_path / "out")
+    assert refused.code == 1 and "512 entries and the model only 320" in refused.err
+    assert cli("convert", checkpoint, "--out", tmp_path / "out", "--no-tokenizer").code == 0
+    torch.save(to_native(tiny_model("ruqlm", vocab_size=576)), checkpoint)
+    padded = cli("convert", checkpoint, "--out", tmp_path / "out", "--force")
+    assert padded.code == 0 and "512 entries and the model 576" in padded.err
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("tokenizer.json", '{"model": ', "can't be read as a tokenizer"),
+        ("vocab.json", "{}", "needs its merges.txt"),
+        ("tokenizer.json", None, "no end token of a usual name"),
+    ],
+)
+def test_an_unusable_tokenizer_is_refused(checkpoint, tmp_path, file, content, message):
+    (tmp_path / file).write_text(content or third_party(["<stop>"]).to_str(), encoding="utf-8")
+    with pytest.raises(RuqLMError, match=message):
+        convert_checkpoint(checkpoint, tmp_path / "out", tokenizer=tmp_path / file)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_advice_on_an_unusual_end_token_works(checkpoint, tmp_path):
+    third_party(["<go>", "<stop>"]).save(str(checkpoint.with_name("tokenizer.json")))
+    checkpoint.with_name("tokenizer_config.json").write_text('{"eos_token": "<stop>"}')
+    assert convert_checkpoint(checkpoint, tmp_path / "out").generation_config.eos_token_id == 1
+
+
+def test_an_export_also_stops_where_the_chat_template_ends_a_turn(saved, tiny_model, tokenizer, tmp_path):
+    folder = saved(tiny_model("ruqlm", vocab_size=512), tokenizer)
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|user|>\n{% endfor %}")
+    export_model(folder, "stock", tmp_path / "stock")
+    assert load_model(tmp_path / "stock").generation_config.eos_token_id == [2, 4]
