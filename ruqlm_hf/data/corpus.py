@@ -22,11 +22,11 @@ from .split import Entry, Split, choose_split, entry
 
 logger = logging.getLogger(__name__)
 
-TOKENIZER_SAMPLE_BYTES = 64_000_000
+TOKENIZER_SAMPLE_BYTES = 16_000_000  # training can take 100 bytes of memory for each, on text without spaces
 
 _FORMAT = 1  # raise it when the same text and tokenizer would give another token file
 _WORTH_A_NOTE = 20_000_000  # bytes, which take some seconds
-_KINDS = (Passage, Completion, Conversation)
+_KINDS: tuple[type[Record], ...] = (Passage, Completion, Conversation)
 
 
 class Corpus:
@@ -80,7 +80,7 @@ class Corpus:
         pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         sides = []
         for held_out in (False, True):
-            path = entry_path(_digest(_FORMAT, self.digest, encoder.description, held_out))
+            path = entry_path(_digest(_FORMAT, self.digest, encoder.digest, held_out))
             if not is_whole(path):
                 if self.bytes > _WORTH_A_NOTE and not held_out:
                     logger.info(f"Tokenising {self.bytes / 1e6:,.0f} MB into {path.parent}")
@@ -134,7 +134,7 @@ class _Spool:
             self._file.seek(offset)
             offset += length
             for key, size, kind, fields in marshal.loads(self._file.read(length)):
-                yield key, size, tuple.__new__(_KINDS[kind], fields)
+                yield key, size, _KINDS[kind]._make(fields)
 
 
 def _discard(file: IO[bytes]) -> None:

@@ -1,5 +1,6 @@
 """Turn prompts, conversations and whole corpora into ids, with our tokenizer or another's."""
 
+import hashlib
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -39,7 +40,8 @@ def start_id(tokenizer: PreTrainedTokenizerFast) -> int:
 def encode_prompt(tokenizer: PreTrainedTokenizerFast, text: str) -> list[int]:
     """The start token and the text, in which a typed `</s>` is only text."""
     _check_unicode(text)
-    return [start_id(tokenizer), *tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)]
+    ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    return [start_id(tokenizer), *ids]
 
 
 def encode_chat(tokenizer: PreTrainedTokenizerFast, messages: Sequence[Mapping[str, str]]) -> list[int]:
@@ -84,8 +86,8 @@ class RecordEncoder:
         added = tokenizer.get_added_vocab()
         ours = tokenizer.chat_template == CHAT_TEMPLATE and tokenizer.bos_token and {USER, ASSISTANT} <= added.keys()
         self._role_ids = {token: _packed([added[token]]) for token in (USER, ASSISTANT)} if ours else None
-        # Everything that the ids depend on.
-        self.description = repr((self._backend.to_str(), self.start, self.end, tokenizer.chat_template))
+        everything_that_decides_ids = f"{self._backend.to_str()} {self.start!r} {self.end!r} {tokenizer.chat_template}"
+        self.digest = hashlib.sha256(everything_that_decides_ids.encode()).hexdigest()
 
     def encode(self, records: Iterable[Record]) -> Iterator[EncodedRecord]:
         """While `tokenizers` works on one batch, without the GIL, we finish the last and read the next."""
@@ -110,11 +112,11 @@ class RecordEncoder:
                 ids = self.start * record.opens + next(encoded) + self.end * record.closes
                 yield record, ids, self._size(record.text), None
             elif layout:
-                ids, scored = b"", bytearray()
+                whole, scored = bytearray(), bytearray()
                 for part, flag in layout:
-                    ids += next(encoded) if isinstance(part, str) else part
-                    scored += bytes([flag]) * (len(ids) // 4 - len(scored))
-                yield record, ids, self._size(record.answer), np.frombuffer(scored, bool)
+                    whole += next(encoded) if isinstance(part, str) else part
+                    scored += bytes([flag]) * (len(whole) // 4 - len(scored))
+                yield record, bytes(whole), self._size(record.answer), np.frombuffer(scored, bool)
 
     def _size(self, text: str) -> int:
         """Marks that the tokenizer drops are not scored, so counting them would flatter bits per byte."""
@@ -127,8 +129,8 @@ class RecordEncoder:
         if self._role_ids is None:
             return self._layout_by_template(example)
         parts: list[_Part] = [(self.start, False)]
-        answers = example.answer_turns
-        for index, (role, content) in enumerate(example.turns[: answers[-1] + 1]):
+        answers = set(example.answer_turns)
+        for index, (role, content) in enumerate(example.turns[: max(answers) + 1]):
             if role == "assistant":
                 parts += [(self._role_ids[ASSISTANT], False), (content, index in answers), (self.end, index in answers)]
             else:

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,32 @@ Sources = Source | Iterable[Source]
 _SAMPLE_ROWS, _SAMPLE_BYTES = 50, 10_000_000
 
 
+@dataclass
+class _Wanted:
+    """The field that the user named, if any. Of several files, those whose own names tell the text may lack it."""
+
+    field: str | None
+    everywhere: bool = True
+    found: bool = False
+    lacking: str = ""  # the error to give if no file has it
+
+    def field_for(self, name: str, sample: list[dict[str, Any]]) -> str | None:
+        """The field to read in a file that starts with these rows, or None to go by each record's names."""
+        if any(named_extractor(tuple(row), self.field) for row in sample):
+            self.found = True
+            return self.field
+        if self.field is None:
+            field = evident_field(sample)
+            if field is not None and len(sample[0]) > 1:
+                logger.info(f"{name}: reading the field {field!r}; --text-field chooses another")
+            return field
+        if self.everywhere or not named_extractor(tuple(sample[0]), None):
+            return self.field
+        self.lacking = self.lacking or f"{name}: {missing_field(list(sample[0]), self.field, [])}"
+        logger.warning(f"{name} has no field {self.field!r}, and is read as it would be without --text-field")
+        return None
+
+
 def read_documents(sources: Sources, text_field: str | None = None) -> Iterator[str]:
     """Yield the text of each document in one or several files, folders or Hub datasets.
 
@@ -42,7 +69,9 @@ def read_documents(sources: Sources, text_field: str | None = None) -> Iterator[
 def read_records(sources: Sources, text_field: str | None = None) -> Iterator[Record]:
     """Yield passages and examples. Every name is checked before the first file is read."""
     names = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    readers = [reader for source in names for reader in _readers(source, text_field)]
+    wanted = _Wanted(text_field)
+    readers = [reader for source in names for reader in _readers(source, wanted)]
+    wanted.everywhere = len(readers) == 1
     empty = []
     for name, records in readers:
         if (first := next(records, None)) is None:
@@ -50,6 +79,8 @@ def read_records(sources: Sources, text_field: str | None = None) -> Iterator[Re
         else:
             yield first
             yield from records
+    if wanted.lacking and not wanted.found:
+        raise RuqLMError(wanted.lacking)
     if len(empty) == len(readers):
         raise RuqLMError(f"{', '.join(map(str, names)) or 'the corpus'}: there is no text to read")
     if empty:
@@ -58,28 +89,28 @@ def read_records(sources: Sources, text_field: str | None = None) -> Iterator[Re
 
 def text_records(texts: Iterable[str]) -> Iterator[Record]:
     """The records of texts that are already in memory."""
-    return _records("the texts", "item", enumerate([texts] if isinstance(texts, str) else texts, 1), None)
+    return _records("the texts", "item", enumerate([texts] if isinstance(texts, str) else texts, 1), _Wanted(None))
 
 
-def _readers(source: Source, text_field: str | None) -> list[tuple[str, Iterator[Record]]]:
+def _readers(source: Source, wanted: _Wanted) -> list[tuple[str, Iterator[Record]]]:
     check_source(source)
     if is_hub_id(source):
-        return [(str(source), _records(str(source), "row", _hub_rows(str(source)), text_field))]
-    return [(str(path), _read_file(path, file_format(path), text_field)) for path in data_files(Path(source))]
+        return [(str(source), _records(str(source), "row", _hub_rows(str(source)), wanted))]
+    return [(str(path), _read_file(path, file_format(path), wanted)) for path in data_files(Path(source))]
 
 
-def _read_file(path: Path, kind: str, text_field: str | None) -> Iterator[Record]:
+def _read_file(path: Path, kind: str, wanted: _Wanted) -> Iterator[Record]:
     if kind == "text":
         yield from read_plain(path)
     elif kind == "json":
-        yield from _records(str(path), "line", json_rows(path), text_field)
+        yield from _records(str(path), "line", json_rows(path), wanted)
     elif kind == "csv":
-        yield from _records(str(path), "line", csv_rows(path, text_field), text_field)
+        yield from _records(str(path), "line", csv_rows(path, wanted.field), wanted)
     elif kind == "parquet":
-        yield from _records(str(path), "row", parquet_rows(path), text_field)
+        yield from _records(str(path), "row", parquet_rows(path), wanted)
     else:
-        for name, rows in xlsx_sheets(path, text_field):
-            yield from _records(name, "row", rows, text_field)
+        for name, rows in xlsx_sheets(path, wanted.field):
+            yield from _records(name, "row", rows, wanted)
 
 
 def _hub_rows(name: str) -> Iterator[tuple[int, Row]]:
@@ -94,16 +125,13 @@ def _hub_rows(name: str) -> Iterator[tuple[int, Row]]:
         raise RuqLMError(f"{name} is no local path, and can't be read as a Hub dataset: {first_line(error)}") from error
 
 
-def _records(name: str, unit: str, rows: Iterator[tuple[int, Any]], text_field: str | None) -> Iterator[Record]:
+def _records(name: str, unit: str, rows: Iterator[tuple[int, Any]], wanted: _Wanted) -> Iterator[Record]:
     """Turn numbered rows into records. The first rows settle which field is the text."""
     head = _head(rows)
-    if len(head) == 1 and (wrapped := _wrapped(head[0][1], text_field)):
+    if len(head) == 1 and (wrapped := _wrapped(head[0][1], wanted.field)):
         unit, head = "record", list(enumerate(wrapped, 1))
     sample = [row for _, row in head[:_SAMPLE_ROWS] if isinstance(row, dict)]
-    if text_field is None and sample and not any(named_extractor(tuple(row), None) for row in sample):
-        text_field = evident_field(sample)
-        if text_field is not None and len(sample[0]) > 1:
-            logger.info(f"{name}: reading the field {text_field!r}; --text-field chooses another")
+    text_field = wanted.field_for(name, sample) if sample else wanted.field
     empty, first_empty = 0, 0
     for number, row in chain(head, rows):
         try:

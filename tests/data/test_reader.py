@@ -226,6 +226,15 @@ def test_two_fields_of_prose_need_a_choice(write):
     ]
 
 
+def test_the_named_field_must_be_in_one_file_of_several(write, tmp_path, caplog):
+    write("a.jsonl", [{"text": "one"}])
+    write("b.jsonl", [{"arabic": "اثنان", "english": "two"}])
+    assert read(tmp_path, "english") == ["one", "two"]
+    assert "a.jsonl has no field 'english'" in caplog.text
+    with pytest.raises(RuqLMError, match="no field 'english'; the fields are 'text'"):
+        read([tmp_path / "a.jsonl"] * 2, "english")
+
+
 MESSAGES = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
 TURNS = (("user", "Q"), ("assistant", "A"))
 
