@@ -31,7 +31,7 @@ def run(arguments: list[str]) -> int:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        return app(arguments or ["--help"], prog_name="ruqlm", standalone_mode=False) or 0
+        return app(arguments or ["--help"], prog_name="ruqlm", standalone_mode=False, obj=arguments) or 0
     except typer.TyperException as error:
         note(f"error: {error.format_message()}")
         return 2

@@ -29,3 +29,20 @@ Data = Annotated[list[str], typer.Argument(help="Files, folders or Hub datasets.
 TextField = Annotated[str | None, typer.Option(help="The field or column that holds the text.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an earlier result, once the new one is whole.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... [default: a CUDA GPU if there is one]")]
+Corpus = Annotated[
+    list[str] | None,
+    typer.Argument(help="Files, folders or Hub datasets. [default: the built-in sample stories]", callback=existing),
+]
+Validation = Annotated[
+    list[str] | None, typer.Option(help="Held-out text of your own. [default: a part of the data]", callback=existing)
+]
+Tokens = Annotated[
+    int | None, typer.Option(parser=count, metavar="N", help="How many tokens to train on, such as 20M.")
+]
+VocabSize = Annotated[int | None, typer.Option(parser=count, metavar="N", help="The tokenizer's most entries.")]
+StripDiacritics = Annotated[
+    bool, typer.Option("--strip-diacritics", help="Have the tokenizer drop Arabic vowel marks.")
+]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="Rows a step, over all processes.")]
+Seed = Annotated[int | None, typer.Option(min=0, help="Seeds the weights and the order of rows. [default: 0]")]
+ReportTo = Annotated[str, typer.Option(help="Trainer's integrations to log to, such as tensorboard or wandb.")]

@@ -23,6 +23,8 @@ from .registration import register
 if TYPE_CHECKING:
     from .convert import convert_checkpoint, export_model
     from .data import read_documents, train_tokenizer
+    from .data.tokenizer import load_tokenizer
+    from .decoding.text import generate_text
     from .hub import push_model
     from .loading import load_model
     from .training.arguments import RuqLMTrainingArguments
@@ -49,7 +51,9 @@ __all__ = [
     "convert_checkpoint",
     "evaluate_model",
     "export_model",
+    "generate_text",
     "load_model",
+    "load_tokenizer",
     "preset",
     "push_model",
     "read_documents",
@@ -65,6 +69,8 @@ _LAZY = {
     "convert_checkpoint": ".convert",
     "evaluate_model": ".training.evaluation",
     "export_model": ".convert",
+    "generate_text": ".decoding.text",
+    "load_tokenizer": ".data.tokenizer",
     "load_model": ".loading",
     "push_model": ".hub",
     "read_documents": ".data",

@@ -6,9 +6,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs a process a core
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from safetensors.torch import load_file
 
@@ -72,6 +74,21 @@ def tokenizer():
     from ruqlm_hf.data.tokenizer import train_tokenizer
 
     return train_tokenizer(sample_stories(200), vocab_size=512)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, _private_cache):
+    """The folder of a small model that has learned the sample stories. The suite's processes train it once."""
+    from ruqlm_hf.data.corpus import Corpus
+    from ruqlm_hf.data.stories import sample_stories
+
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "trained"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "config.json").exists():
+            corpus = Corpus.from_texts(sample_stories(1500))
+            ruqlm_hf.train_model(corpus, folder, preset="ruq-0.7m", tokens=200_000, context=160, progress=False)
+    return folder
 
 
 @pytest.fixture

@@ -58,9 +58,8 @@ class CausalLM(DecoderPreTrainedModel, WindowedGenerationMixin):
         if loss_only and targets is None:
             raise ValueError("loss_only needs labels")
         use_cache = False if loss_only else use_cache
-        out = self.model(
-            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, return_dict=True, **kwargs
-        )
+        kwargs["return_dict"] = True
+        out = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
         hidden = slice_logits_to_keep(out.last_hidden_state, logits_to_keep)
         logits = loss = None
         if not loss_only:

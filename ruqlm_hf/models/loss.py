@@ -32,7 +32,7 @@ def fused_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor) -> Ten
     """`summed_cross_entropy(head(hidden), targets)`, a few rows at a time and on the scored positions only."""
     scored = (targets != IGNORED).to(hidden.device)
     hidden, targets = hidden[scored], targets.to(hidden.device)[scored]
-    rows = 256 if hidden.is_cpu else 8192  # on a CPU, a chunk's logits then stay in the cache
+    rows = 512 if hidden.is_cpu else 8192  # on a CPU, a chunk's logits then stay in the cache
     bare = type(head) is nn.Linear and head.bias is None and "forward" not in vars(head)
     if bare and not (head._forward_hooks or head._forward_pre_hooks) and product_dtype(hidden) != torch.float16:
         return _LinearCrossEntropy.apply(hidden, head.weight, targets, rows, torch.is_grad_enabled())
@@ -50,21 +50,24 @@ class _LinearCrossEntropy(torch.autograd.Function):
         dtype = product_dtype(hidden)
         wide = torch.promote_types(dtype, torch.float32)
         x, w = hidden.to(dtype), weight.to(dtype)
-        total = hidden.new_zeros((), dtype=wide)
+        chances = x.new_empty(len(x), dtype=wide)  # of the wanted tokens
         x_grad = torch.empty_like(x) if grad and ctx.needs_input_grad[0] else None
         w_grad = torch.zeros_like(w, dtype=wide) if grad and ctx.needs_input_grad[1] else None
+        buffer = x.new_empty(min(rows, len(x)), len(w))  # holds a chunk's logits, then their gradient
         for start in range(0, len(x), rows):
-            chunk, wanted = x[start : start + rows], targets[start : start + rows, None]
-            logits = chunk @ w.T
-            error = logits.softmax(-1)
-            # The likeliest token gives the log of the normaliser; the wanted one's probability may have underflowed.
-            normaliser = logits.amax(-1, True).to(wide) - error.amax(-1, True).to(wide).log()
-            total += (normaliser - logits.gather(1, wanted)).sum()
-            error[torch.arange(len(chunk), device=x.device), wanted[:, 0]] -= 1
+            part = slice(start, start + rows)
+            chunk = x[part]
+            wanted = torch.arange(len(chunk), device=x.device), targets[part]
+            logits = torch.mm(chunk, w.T, out=buffer[: len(chunk)])
+            error = torch.softmax(logits, -1, out=logits)
+            chances[part] = error[wanted]
+            error[wanted] -= 1
             if x_grad is not None:
-                x_grad[start : start + rows] = error @ w
+                torch.mm(error, w, out=x_grad[part])
             if w_grad is not None:
                 w_grad += error.T @ chunk
+        tiny = chances < 1e-30  # these may have underflowed, so their loss is taken from their logits
+        total = summed_cross_entropy(x[tiny] @ w.T, targets[tiny]) - chances[~tiny].log().sum()
         ctx.save_for_backward(None if x_grad is None else x_grad.to(hidden.dtype), w_grad)
         return total
 

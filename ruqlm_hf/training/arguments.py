@@ -1,0 +1,96 @@
+"""`TrainingArguments` in which whatever is left unset follows our recipe."""
+
+import copy
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, TrainingArguments
+
+from ..models.configuration import DecoderConfig
+from .hardware import compiling_pays, fast_dtype
+from .recipe import choose_batch_tokens, choose_recipe, starting_point
+
+# These depend on the model and the data. Until `RuqLMTrainer` has seen both, they hold values that harm no model.
+_UNTIL_FILLED = {
+    "learning_rate": 5e-5,
+    "weight_decay": 0.0,
+    "warmup_steps": 0,
+    "lr_scheduler_type": "linear",
+    "per_device_train_batch_size": 8,
+}
+
+
+def _setting(help: str) -> Any:
+    return field(default=None, metadata={"help": help})
+
+
+@dataclass
+class RuqLMTrainingArguments(TrainingArguments):
+    """A setting that is given is used as given. `None` means that the recipe chooses."""
+
+    learning_rate: float | None = _setting("The peak rate. With Muon, that of the blocks' matrices.")
+    embedding_learning_rate: float | None = _setting("With Muon, AdamW's peak rate for the other weights.")
+    muon: bool | None = _setting("Train the blocks' matrices with Muon. On, unless `optim` is given.")
+    optim: str | None = _setting("One of transformers' optimizers, in place of Muon.")
+    weight_decay: float | None = _setting("With Muon, that of the blocks' matrices.")
+    warmup_steps: float | None = _setting("Steps of warm-up, or their share of the run.")
+    lr_scheduler_type: str | None = _setting("By default the rate holds, then falls linearly to 0.")
+    per_device_train_batch_size: int | None = _setting("Rows a step on each device.")
+    bf16: bool | None = _setting("By default, on where the device is fast at it.")
+    fp16: bool | None = _setting("By default, on for a GPU without bf16.")
+    use_cpu: bool | None = _setting("By default, on where there is no CUDA GPU.")
+    passes: float | None = _setting("Passes over the text, for the recipe, if the dataset repeats it itself.")
+    compile_blocks: bool | None = _setting("Compile the blocks. By default, on for long CPU runs, given a compiler.")
+    logging_nan_inf_filter: bool = False
+
+    def __post_init__(self) -> None:
+        if self.muon and self.optim is not None:
+            raise ValueError(f"muon=True contradicts optim={self.optim!r}; give one of them")
+        if self.muon is None:
+            self.muon = self.optim is None
+        self.optim = self.optim or "adamw_torch_fused"
+        if self.use_cpu is None:
+            self.use_cpu = not torch.cuda.is_available()
+        if self.bf16 is None and not self.fp16:
+            dtype = fast_dtype(torch.device("cpu" if self.use_cpu else "cuda"))
+            self.bf16, self.fp16 = dtype == torch.bfloat16, dtype == torch.float16 and self.fp16 is None
+        self.bf16, self.fp16 = bool(self.bf16), bool(self.fp16)
+        self._unset = {name: value for name, value in _UNTIL_FILLED.items() if getattr(self, name) is None}
+        vars(self).update(self._unset)
+        super().__post_init__()
+
+    def filled(self, model: PreTrainedModel, rows: int | None, row_tokens: int) -> "RuqLMTrainingArguments":
+        """A copy with the recipe's values, for a dataset of `rows` rows (None for a stream)."""
+        args = copy.copy(self)
+        unset = {name for name, value in self._unset.items() if getattr(self, name) == value}
+        args._unset = {}
+        spread = self.gradient_accumulation_steps * self.world_size * max(self.n_gpu, 1)
+        tokens = (rows or 1) * row_tokens * self.num_train_epochs
+        if "per_device_train_batch_size" in unset:
+            on_cpu = self.device.type == "cpu"
+            if self.max_steps > 0:  # the budget then depends on the batch, and the batch on the budget
+                tokens = self.max_steps * choose_batch_tokens(self.max_steps * 2048, on_cpu)
+            wanted = min(choose_batch_tokens(tokens, on_cpu) / row_tokens, (rows or math.inf) / 4)
+            args.per_device_train_batch_size = max(round(wanted / spread), 1)
+        batch_tokens = (args.per_device_train_batch_size or 1) * spread * row_tokens
+        if self.max_steps > 0:
+            tokens = self.max_steps * batch_tokens
+        passes = self.passes or (tokens / (rows * row_tokens) if rows else 1.0)
+        return args._follow_recipe(model, unset, tokens, batch_tokens, passes)
+
+    def _follow_recipe(
+        self, model: PreTrainedModel, unset: set[str], tokens: float, batch_tokens: int, passes: float
+    ) -> "RuqLMTrainingArguments":
+        start, config = starting_point(model), model.config
+        recipe = choose_recipe(config.hidden_size, tokens, batch_tokens, passes, start, bool(self.muon))
+        vars(self).update({name: value for name, value in asdict(recipe).items() if name in unset})
+        if self.embedding_learning_rate is None:  # a given rate moves both
+            self.embedding_learning_rate = recipe.embedding_learning_rate * self.learning_rate / recipe.learning_rate
+        self.decay_share = recipe.decay_share if "lr_scheduler_type" in unset else None
+        if self.compile_blocks is None:
+            dtype = torch.bfloat16 if self.bf16 else torch.float32
+            ours = isinstance(config, DecoderConfig) and start != "adapter" and not self.torch_compile
+            self.compile_blocks = ours and compiling_pays(config, tokens, self.device, dtype)
+        return self

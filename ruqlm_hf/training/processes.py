@@ -1,0 +1,38 @@
+"""Let the first of several processes do a job for all, under `torchrun` or `accelerate launch`."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+
+from ruqlm_base.errors import RuqLMError
+
+T = TypeVar("T")
+
+
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_first_process() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0
+
+
+def from_first_process(job: Callable[[], T], device: torch.device) -> T:
+    """Every process gets the job's result, or its refusal, so that none is left waiting."""
+    if process_count() == 1:
+        return job()
+    PartialState(cpu=device.type == "cpu", timeout=timedelta(hours=6))  # tokenising a large corpus takes a while
+    outcome: list[Any] = [None]
+    if is_first_process():
+        try:
+            outcome = [job()]
+        except (RuqLMError, OSError) as error:
+            outcome = [error]
+    torch.distributed.broadcast_object_list(outcome)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
