@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .errors import RuqLMError
+from .errors import RuqLMError, disk_errors
 from .sources import Source
 
 MANIFEST = ".ruqlm-files.json"
 _STAGING, _READY, _LOCK = ".ruqlm-staging", ".ruqlm-ready", ".ruqlm-lock"
 _LITTER = {MANIFEST, f".{MANIFEST}.partial", _STAGING, _READY, _LOCK, ".DS_Store", "Thumbs.db", "__pycache__"}
+# What makes a folder look whole is the first to go and the last to come.
+_MARKS_WHOLE = {"tokenizer.json": 1, "config.json": 2}
 
 
 def contents(folder: Path) -> set[str]:
@@ -29,12 +31,12 @@ def check_folder(out: Source, force: bool = False) -> None:
     folder = Path(out)
     if folder.exists() and not folder.is_dir():
         raise RuqLMError(f"{folder} is a file; --out must name a folder")
-    found = contents(folder)
-    if foreign := found - _recorded(folder) - _recorded(folder / _READY):
+    _check_writable(folder)
+    if foreign := _foreign(folder):
         raise RuqLMError(
             f"{folder} holds {min(foreign)}, which ruqlm did not write and --force never deletes; choose another --out"
         )
-    if found and not force:
+    if contents(folder) and not force:
         raise RuqLMError(f"{folder} already exists; pass --force to replace it")
 
 
@@ -42,6 +44,9 @@ def check_file(out: Source, force: bool = False) -> None:
     """Refuse an output file that exists, unless `force` is set."""
     if os.path.isdir(out):
         raise RuqLMError(f"{out} is a folder; name a file to write")
+    if os.path.exists(out) and not os.path.isfile(out):
+        raise RuqLMError(f"{out} is a device or a pipe; name a file to write")
+    _check_writable(Path(out).parent)
     if os.path.lexists(out) and not force:
         raise RuqLMError(f"{out} already exists; pass --force to replace it")
 
@@ -51,10 +56,11 @@ def staged_file(out: Source, force: bool = False) -> Iterator[Path]:
     """Yield a path to write to, which becomes `out` if the block ends well."""
     target = Path(out)
     check_file(target, force)
-    target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.partial")
     with _lock(target.with_name(f".{target.name}.lock"), target):
+        check_file(target, force)  # another writer may have finished since
         try:
+            partial.unlink(missing_ok=True)
             yield partial
             sync(partial)
             partial.replace(target)
@@ -76,8 +82,8 @@ def staged_folder(out: Source, force: bool = False) -> Iterator[Path]:
 def locked(out: Source) -> Iterator[Path]:
     """Hold a folder against other writers. One that we create and leave empty is removed again."""
     folder = Path(out)
+    _check_writable(folder)
     created = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
     try:
         with _lock(folder / _LOCK, folder):
             _move_into_place(folder)
@@ -96,7 +102,8 @@ def replacing(folder: Path) -> Iterator[Path]:
     staging.mkdir()
     try:
         yield staging
-        record(staging, *contents(staging))
+        for inner in [staging, *filter(Path.is_dir, staging.rglob("*"))]:
+            record(inner, *contents(inner))
         sync(staging)
         staging.rename(folder / _READY)
     finally:
@@ -121,7 +128,7 @@ def recover(folder: Source) -> None:
 def sync(path: Path) -> None:
     """Flush a file, or every file in a folder, so that a rename never outlives the data."""
     for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
-        with file.open("rb+") as handle:
+        with file.open("rb+" if os.name == "nt" else "rb") as handle:
             os.fsync(handle.fileno())
 
 
@@ -131,6 +138,22 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _check_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise RuqLMError(f"cannot write in {folder}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise RuqLMError(f"cannot write in {nearest}: it is read-only; choose another place")
+
+
+def _foreign(folder: Path) -> set[str]:
+    """What we did not write, here or in an inner folder that has a list of its own."""
+    found = contents(folder)
+    listed = [name for name in found if os.path.isfile(folder / name / MANIFEST)]
+    inner = {f"{name}/{path}" for name in listed for path in _foreign(folder / name)}
+    return (found - _recorded(folder) - _recorded(folder / _READY)) or inner
 
 
 def _recorded(folder: Path) -> set[str]:
@@ -146,11 +169,18 @@ def _move_into_place(folder: Path) -> None:
     if (ready / MANIFEST).exists():
         waiting = contents(ready)
         moved = _recorded(ready) - waiting
-        for name in sorted((_recorded(folder) & contents(folder)) - moved, key=lambda name: name != "config.json"):
+        for name in reversed(_in_order((_recorded(folder) & contents(folder)) - moved)):
             remove(folder / name)
-        for name in [*sorted(waiting, key=lambda name: name == "config.json"), MANIFEST]:
-            (ready / name).replace(folder / name)
+        for name in _in_order(waiting):
+            if os.path.lexists(folder / name):  # someone put it there while we worked
+                (folder / name).rename(folder / f"{name}.yours")
+            (ready / name).rename(folder / name)
+        (ready / MANIFEST).replace(folder / MANIFEST)
     remove(ready)
+
+
+def _in_order(names: set[str]) -> list[str]:
+    return sorted(names, key=lambda name: (_MARKS_WHOLE.get(name, 0), name))
 
 
 @contextmanager
@@ -158,10 +188,11 @@ def _lock(file: Path, guarded: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout  # loads asyncio, which --help must not pay for
 
     try:
+        file.parent.mkdir(parents=True, exist_ok=True)
         held = FileLock(file).acquire(blocking=False)
-    except Timeout:
+    except (Timeout, FileNotFoundError, FileExistsError):  # the last two: it has just removed a folder that it made
         raise RuqLMError(f"another run is writing to {guarded}; wait for it, or choose another --out") from None
-    with held:
+    with held, disk_errors(guarded):
         try:
             yield
         finally:
