@@ -90,7 +90,9 @@ def quality(source: str, data: str, documents: int, scratch: Path) -> None:
     export_model(source, "onnx", scratch, int8=True)
     context = min(model.config.max_position_embeddings, 512)
     rows = [np.array(tokenizer.encode(text)[:context]) for text in islice(read_documents(data), documents)]
-    sessions = {name: open_session(scratch / f"onnx/{name}.onnx") for name in ("model", "model_quantized")}
+    sessions = {
+        name: open_session(scratch / f"onnx/{name}.onnx") for name in ("model", "model_quantized", "model_int8")
+    }
     totals = {name: torch.zeros(3, dtype=torch.float64) for name in ("pytorch", *sessions)}
     worst = dict.fromkeys(totals, 0.0)
     for row in rows:
@@ -142,11 +144,12 @@ def onnx_speed(name: str, scratch: Path, tokens: int = 200) -> None:
     model = save_fresh_model(name, scratch / "model")
     ours = export_model(model, "onnx", scratch / "ours", int8=True) / "onnx"
     files = {"ours fp32": ours / "model.onnx", "traced fp32": scratch / "traced.onnx"}
-    files |= {"ours int8": ours / "model_quantized.onnx", "traced int8": scratch / "traced8.onnx"}
+    files |= {"ours int8": ours / "model_int8.onnx", "traced int8": scratch / "traced8.onnx"}
     trace(export_model(model, "stock", scratch / "stock"), open_session(files["ours fp32"]), files["traced fp32"])
     quantize_dynamic(files["traced fp32"], files["traced int8"], per_channel=True)
     sessions, prompt = {label: open_session(file) for label, file in files.items()}, np.arange(10, 26)
-    np.testing.assert_allclose(*(step(sessions[x], prompt)[0] for x in ("ours fp32", "traced fp32")), atol=1e-4)
+    first, second = (step(sessions[label], prompt)[0] for label in ("ours fp32", "traced fp32"))
+    np.testing.assert_allclose(first, second, atol=1e-4)
 
     def decode(session: onnxruntime.InferenceSession) -> None:
         logits, cache = step(session, prompt)

@@ -20,7 +20,7 @@ def command(
         typer.Option(help="For the native code, plain transformers, llama.cpp, or a browser.", case_sensitive=False),
     ],
     out: Annotated[Path, typer.Option(help="A file for native and gguf; a folder for stock and onnx.")],
-    int8: Annotated[bool, typer.Option("--int8", help="Quantise: Q8_0 in gguf, a second graph in onnx.")] = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Quantise: Q8_0 in gguf, 8-bit graphs as well in onnx.")] = False,
     dtype: DType = "float32",
     tokenizer: Tokenizer = None,
     with_runtime: Annotated[

@@ -26,13 +26,16 @@ def gather_arguments(
     arguments = _extract(layout, stored)
     beside = [path for name in (f"{file.stem}.json", *_FILES) if (path := file.with_name(name)).is_file()]
     for path in [json_file] if json_file else beside:
-        found = _extract(layout, _read_json(path, file.stem))
-        if clash := next((name for name in found if arguments.get(name, found[name]) != found[name]), None):
-            message = f"{path} says {clash}={found[clash]!r}, against {arguments[clash]!r}"
+        try:
+            found = _extract(layout, _read_json(path, file.stem))
+            if clash := next((name for name in found if arguments.get(name, found[name]) != found[name]), None):
+                raise RuqLMError(f"{path} says {clash}={found[clash]!r}, against the stored {arguments[clash]!r}")
+        except RuqLMError as error:
             if json_file:
-                raise RuqLMError(f"{message} in the checkpoint")
-            logger.warning("%s; ignored that file", message)
-        elif found.keys() - arguments.keys():
+                raise
+            logger.warning("%s; ignored that file", error)  # it may belong to another run
+            continue
+        if found.keys() - arguments.keys():
             logger.info("read the arguments in %s", path)
             arguments |= found
         elif json_file and not found:

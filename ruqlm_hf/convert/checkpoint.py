@@ -19,10 +19,10 @@ from .weights import Weights, listing
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 _WEIGHT_KEYS = ("model", "state_dict", "model_state_dict")
 _PREFIXES = re.compile(r"^(?:_orig_mod\.|module\.)+")
-# What training scripts pickle beside the weights: argument classes, paths, dates and NumPy's numbers.
+# What training scripts pickle beside the weights: argument classes, paths, dates, versions and NumPy's numbers.
 _PLAIN_DATA = re.compile(
     r"[\w.]+\.\w*(Args|Arguments|Config|Namespace)|pathlib[\w.]*\.\w*Path|datetime\.\w+"
-    r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))"
+    r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))|torch\.torch_version\.TorchVersion"
 )
 _OTHER_FILES = {
     rb"(\xef\xbb\xbf)?version https://git-lfs": "a Git LFS pointer, not the weights; fetch them with `git lfs pull`",

@@ -1,7 +1,6 @@
 """Export a model to the native code, stock transformers, llama.cpp or ONNX."""
 
 import copy
-import io
 import logging
 import os
 from pathlib import Path
@@ -14,15 +13,15 @@ from ruqlm_base.outputs import check_file, check_folder, staged_file, staged_fol
 from ruqlm_base.sources import Source
 
 from ..data.tokenizer import save_tokenizer
-from ..loading import load_model, read_config
+from ..loading import load_model
 from ..models import NanoSLMForCausalLM, RuqLMForCausalLM
 from .gguf_file import write_gguf
 from .native import to_native
 from .onnx_folder import write_onnx
+from .overwriting import check_apart
 from .stock import write_stock
 from .tokenizer import fit_tokenizer, own_tokenizer, read_tokenizer
 from .weights import HEAD, check_range, check_tensors, empty_model, fill, read_dtype
-from .writing import check_apart, write_errors
 
 logger = logging.getLogger(__name__)
 
@@ -48,16 +47,19 @@ def export_model(
     precision = read_dtype(dtype)
     _check_options(format, precision, int8, with_runtime)
     source = model if isinstance(model, str | os.PathLike) else None
-    if source is not None:
-        check_apart(source, out)
+    home = source or getattr(model, "name_or_path", "")
+    if home:
+        check_apart(home, out)
     (check_file if format in ("native", "gguf") else check_folder)(out, force)
-    plain = _plain_copy(model if source is None else _load(source))
+    plain = _plain_copy(model if source is None else load_model(source))
     check_range(plain.state_dict(), torch.float16 if int8 and format == "gguf" else precision)
     if format == "native":
-        _write_native(plain, out, precision, force)
+        checkpoint = to_native(plain.to(precision))
+        with staged_file(out, force) as file, file.open("wb") as handle:
+            torch.save(checkpoint, handle)
         return Path(out)
 
-    if tokenizer is None and (home := source or getattr(model, "name_or_path", "")):
+    if tokenizer is None and home:
         tokenizer = own_tokenizer(home)
     elif isinstance(tokenizer, str | os.PathLike):
         tokenizer = read_tokenizer(tokenizer)
@@ -68,7 +70,7 @@ def export_model(
     else:
         raise RuqLMError(f"{source or 'the model'} has no tokenizer, which {format} needs; pass --tokenizer")
 
-    with (staged_file if format == "gguf" else staged_folder)(out, force) as target, write_errors(out):
+    with (staged_file if format == "gguf" else staged_folder)(out, force) as target:
         if format == "gguf":
             write_gguf(plain, tokenizer, target, Path(out).stem, precision, int8)
         elif format == "onnx":
@@ -93,13 +95,6 @@ def _check_options(format: str, dtype: torch.dtype, int8: bool, with_runtime: bo
         import_extra(format, format)
 
 
-def _load(source: Source) -> PreTrainedModel:
-    for name in read_config(source).get("architectures") or []:
-        if name.endswith("Classification"):
-            raise RuqLMError(f"{source} is a {name}; no format here has that head, only the language model's")
-    return load_model(source)
-
-
 def _plain_copy(model: PreTrainedModel) -> PreTrainedModel:
     """A checked fp32 model on the CPU, whose settings can change without touching the caller's."""
     if not isinstance(model, RuqLMForCausalLM | NanoSLMForCausalLM):
@@ -112,10 +107,3 @@ def _plain_copy(model: PreTrainedModel) -> PreTrainedModel:
     check_tensors(weights, plain.state_dict())
     plain.generation_config = copy.deepcopy(model.generation_config)
     return fill(plain, weights)
-
-
-def _write_native(model: PreTrainedModel, out: Source, dtype: torch.dtype, force: bool) -> None:
-    buffer = io.BytesIO()  # on a full disk, torch.save hides the cause
-    torch.save(to_native(model.to(dtype)), buffer)
-    with staged_file(out, force) as file, write_errors(out):
-        file.write_bytes(buffer.getbuffer())

@@ -1,6 +1,8 @@
 """Write a GGUF file for llama.cpp: RuqLM as its `llama` architecture, and NanoSLM as its `gpt2`."""
 
+import errno
 import logging
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,7 +41,8 @@ def write_gguf(
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH["LLAMA" if is_llama else "GPT2"], config.num_hidden_layers)
     unblocked = set()
     for stock_name, tensor in weights.items():
-        target = names.get_name(stock_name, try_suffixes=(".weight", ".bias"))
+        module, _, suffix = stock_name.rpartition(".")
+        target = f"{names[module]}.{suffix}"
         own = "F32" if tensor.ndim == 1 or target == "position_embd.weight" else kind
         if own == "Q8_0" and tensor.shape[1] % 32:
             own = "F16"
@@ -52,6 +55,8 @@ def write_gguf(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
+    except OSError as error:  # NumPy reports a short write by its counts, with no error number
+        raise error if error.errno else OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
     finally:
         writer.close()
 

@@ -16,9 +16,9 @@ from ..loading import load_model, read_config
 from .arguments import gather_arguments
 from .checkpoint import SUFFIXES, read_checkpoint
 from .native import find_layout, from_native
+from .overwriting import check_apart
 from .tokenizer import fit_tokenizer, own_tokenizer, read_tokenizer
 from .weights import check_range, listing, read_dtype
-from .writing import check_apart, write_errors
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def convert_checkpoint(
         )
     check_range(model.state_dict(), precision)
     model.to(precision)
-    with staged_folder(out, force) as folder, write_errors(out):
+    with staged_folder(out, force) as folder:
         model.save_pretrained(folder)
         if found is not None:
             save_tokenizer(found, folder)

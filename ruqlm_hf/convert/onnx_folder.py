@@ -32,7 +32,7 @@ _MOST_BYTES = 2**31 - 2**20  # of one protobuf message, less room for the nodes
 def write_onnx(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, folder: Path, int8: bool, with_runtime: bool
 ) -> None:
-    """Write `onnx/model.onnx`, with `int8` also `onnx/model_quantized.onnx`, and the files around them."""
+    """Write `onnx/model.onnx`, with `int8` also a graph each for browsers and onnxruntime, and their settings."""
     from .onnx_graph import build_graph
 
     if 4 * model.num_parameters() > _MOST_BYTES:
@@ -40,7 +40,8 @@ def write_onnx(
     (folder / "onnx").mkdir()
     (folder / "onnx/model.onnx").write_bytes(build_graph(model).SerializeToString())
     if int8:
-        (folder / "onnx/model_quantized.onnx").write_bytes(build_graph(model, int8=True).SerializeToString())
+        (folder / "onnx/model_quantized.onnx").write_bytes(build_graph(model, "q8").SerializeToString())
+        (folder / "onnx/model_int8.onnx").write_bytes(build_graph(model, "int8").SerializeToString())
     # Unless told, transformers.js asks for the quantised file in a browser, whether or not there is one.
     write_settings(model, folder, **{"transformers.js_config": {"dtype": "q8" if int8 else "fp32"}})
     save_tokenizer(tokenizer, folder)

@@ -6,78 +6,22 @@ Shapes: B rows, T new tokens, S cached and new tokens, K key heads, G query head
 
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
-from onnx import TensorProto, helper, numpy_helper
-from torch import Tensor, nn
+from onnx import TensorProto, helper
+from torch import nn
 from transformers import PreTrainedModel
 
 from ..models.rotary import rope_frequencies
-
-OPSET, IR_VERSION = 18, 8
-
-
-class Graph:
-    """Collects nodes and constants. Values are known by their names."""
-
-    def __init__(self, int8: bool) -> None:
-        self.int8 = int8
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: dict[Any, TensorProto] = {}
-
-    def __call__(self, operator: str, *inputs: Any, out: str | None = None, **attributes: Any) -> str:
-        """Add a node. An input that is not a name becomes a constant."""
-        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
-        out = out or f"{operator}{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, names, [out], **attributes))
-        return out
-
-    def split(self, x: str, sizes: list[int], axis: int = -1) -> list[str]:
-        parts = [f"Split{len(self.nodes)}.{index}" for index in range(len(sizes))]
-        self.nodes.append(helper.make_node("Split", [x, self.constant(sizes)], parts, axis=axis))
-        return parts
-
-    def constant(self, value: Any) -> str:
-        key = len(self.constants) if isinstance(value, Tensor) else repr(value)
-        if key not in self.constants:
-            array = value.detach().numpy() if isinstance(value, Tensor) else np.asarray(value)
-            array = array.astype(np.float32) if array.dtype == np.float64 else array
-            self.constants[key] = numpy_helper.from_array(array, f"c{len(self.constants)}")
-        return self.constants[key].name
-
-    def store(self, weight: Tensor, transposed: bool = False) -> tuple[str, str]:
-        """Store a matrix [out, in]. In int8, each of its rows has a scale."""
-        scale = ""
-        if self.int8:
-            steps = weight.abs().amax(1).clamp(min=1e-30) / 127
-            weight, scale = (weight / steps[:, None]).round().to(torch.int8), self.constant(steps)
-        return self.constant(weight.T if transposed else weight), scale
-
-    def multiply(self, x: str, matrix: str, scale: str) -> str:
-        """x [..., in] times a stored [in, out]."""
-        if not self.int8:
-            return self("MatMul", x, matrix)
-        # Each token has its own scale, so that neither the rest of the batch nor the cache changes its result.
-        step = self("Mul", self("Max", self("ReduceMax", self("Abs", x), [-1]), 1e-30), 1 / 127)
-        rounded = self("QuantizeLinear", self("Div", x, step), 1.0, np.uint8(128))
-        product = self("Cast", self("MatMulInteger", rounded, matrix, np.uint8(128)), to=TensorProto.FLOAT)
-        return self("Mul", self("Mul", product, scale), step)
-
-    def linear(self, x: str, *layers: nn.Linear) -> str:
-        """Apply several layers to one input as one product, their outputs side by side."""
-        return self.multiply(x, *self.store(torch.cat([layer.weight for layer in layers]), transposed=True))
+from .onnx_nodes import Graph, Precision
 
 
 @torch.no_grad()
-def build_graph(model: PreTrainedModel, int8: bool = False) -> onnx.ModelProto:
+def build_graph(model: PreTrainedModel, precision: Precision = "fp32") -> onnx.ModelProto:
     """From `input_ids`, `attention_mask`, `position_ids` and `past_key_values.*` to `logits` and `present.*`."""
-    graph, config, backbone = Graph(int8), model.config, model.model
-    table, scale = graph.store(backbone.embed_tokens.weight)
-    x = graph("Gather", table, "input_ids")
-    if int8:
-        steps = graph("Unsqueeze", graph("Gather", scale, "input_ids"), [-1])
-        x = graph("Mul", graph("Cast", x, to=TensorProto.FLOAT), steps)
+    graph, config, backbone = Graph(precision), model.config, model.model
+    table = graph.store(backbone.embed_tokens.weight)
+    x = graph.rows(table, "input_ids")
     rotation = _rotation(graph, config) if config.model_type == "ruqlm" else None
     if rotation is None:
         x = graph("Add", x, graph("Gather", backbone.embed_positions.weight, "position_ids"))
@@ -89,13 +33,9 @@ def build_graph(model: PreTrainedModel, int8: bool = False) -> onnx.ModelProto:
             "Add", x, _feed_forward(graph, config, _norm(graph, config, x, layer.post_attention_layernorm), layer.mlp)
         )
     x = _norm(graph, config, x, backbone.norm)
-    tied = config.tie_word_embeddings
-    x = graph.multiply(x, graph("Transpose", table), scale) if tied else graph.linear(x, model.lm_head)
+    x = graph.multiply(x, table) if config.tie_word_embeddings else graph.linear(x, model.lm_head)
     graph("Identity", x, out="logits")
-
-    body = helper.make_graph(graph.nodes, config.model_type, *_signature(config), list(graph.constants.values()))
-    opsets = [helper.make_opsetid("", OPSET)]
-    return helper.make_model(body, producer_name="ruqlm-hf", ir_version=IR_VERSION, opset_imports=opsets)
+    return graph.finish(*_signature(config))
 
 
 def _heads(config: Any) -> tuple[int, int, int]:

@@ -125,7 +125,7 @@ def _read_bare(file: Path) -> PreTrainedTokenizerFast:
     logger.warning("%s: assumed %s", file, ", ".join(assumed))
     return PortableTokenizer(
         tokenizer_object=backend,
-        extra_special_tokens=sorted(others, key=vocabulary.get),
+        extra_special_tokens=sorted(others, key=lambda name: vocabulary[name]),
         chat_template=CHAT_TEMPLATE if chats else None,
         sanitize_control_tokens=True,
         model_input_names=["input_ids", "attention_mask"],
@@ -137,8 +137,8 @@ def _byte_level_bpe(vocabulary: dict[str, int], merges: Path) -> Tokenizer:
     if "Ġ" not in vocabulary:
         raise ValueError("it is not byte-level, and the pair doesn't tell how it splits text; use its tokenizer.json")
     lines = merges.read_text(encoding="utf-8-sig").splitlines()
-    pairs = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
-    backend = Tokenizer(models.BPE(vocabulary, pairs))
+    pairs = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
+    backend = Tokenizer(models.BPE(vocabulary, [(left, right) for left, right in pairs]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return backend
 

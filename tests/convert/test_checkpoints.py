@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from ruqlm_hf import RuqLMError, convert_checkpoint, load_model
 from ruqlm_hf.convert.checkpoint import read_checkpoint
+from ruqlm_hf.convert.native import from_native
 
 GOLDEN = pathlib.Path(__file__).parents[1] / "golden"
 NAMES = ["ruqlm_tied", "ruqlm_gqa_untied", "nanoslm"]
@@ -72,7 +73,7 @@ def test_arguments_pickled_as_objects(native, tmp_path, monkeypatch, form, zippe
         cls.__module__ = module
         monkeypatch.setattr(sys.modules[module], "ModelArgs", cls, raising=False)
         stored = cls(**args)
-    content = {"model": state, "args": stored, "best": np.float64(1.5), "rng": np.arange(3)}
+    content = {"model": state, "args": stored, "best": np.float64(1.5), "rng": np.arange(3), "torch": torch.__version__}
     torch.save(content, tmp_path / "run.pt", _use_new_zipfile_serialization=zipped)
     monkeypatch.undo()
     assert_golden(convert_checkpoint(tmp_path / "run.pt", tmp_path / "out"), "ruqlm_gqa_untied")
@@ -98,6 +99,16 @@ def test_another_runs_json_file_is_ignored_with_a_note(convert, native, tmp_path
     (tmp_path / "args.json").write_text(json.dumps({"n_heads": 2, "rope_theta": 5.0}))
     assert_golden(convert({"model": state, "args": args}))
     assert "ignored that file" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [('{"n_heads": 2}', "against the stored 4"), ("{", "not valid JSON"), ("[]", "holds none")]
+)
+def test_a_json_file_that_was_named_must_fit(convert, native, tmp_path, content, message):
+    state, args = native()
+    (tmp_path / "shape.json").write_text(content)
+    with pytest.raises(RuqLMError, match=message):
+        convert({"model": state, "args": args}, args_file=tmp_path / "shape.json")
 
 
 def test_a_checkpoint_saved_on_a_gpu(native, tmp_path, monkeypatch):
@@ -176,8 +187,6 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("name", ["ruqlm_gqa_untied", "nanoslm"])
 def test_a_fault_in_any_tensor_is_named(native, name, fault):
-    from ruqlm_hf.convert.native import from_native
-
     state, args = native(name)
     for key in (key for key in state if not key.startswith("blocks.0")):
         if (name, fault) == ("nanoslm", "missing") and key in ("tok_emb.weight", "head.weight"):

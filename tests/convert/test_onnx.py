@@ -1,7 +1,9 @@
 """The ONNX export, in onnxruntime."""
 
+import copy
 import json
 
+import gguf
 import numpy as np
 import onnx
 import onnxruntime
@@ -15,6 +17,7 @@ from ruqlm_hf import RuqLMError, export_model
 from ruqlm_hf.convert.onnx_graph import build_graph
 from ruqlm_hf.data.stories import sample_stories
 
+QUANTISED = ["model_quantized", "model_int8"]
 VARIANTS = {
     "ruqlm": ("ruqlm", {}),
     "grouped-untied": ("ruqlm", {"num_key_value_heads": 2, "tie_word_embeddings": False, "rms_norm_eps": 0.01}),
@@ -49,6 +52,23 @@ def run(session, ids, mask=None, cuts=()):
     return torch.cat(pieces, 1)
 
 
+def q8_0(tensor):
+    """Round as llama.cpp does."""
+    kind, width = gguf.GGMLQuantizationType.Q8_0, tensor.shape[-1]
+    padded = F.pad(tensor.detach(), (0, -width % 32)).numpy()
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(padded, kind), kind))[..., :width]
+
+
+def assert_as_close_as_q8_0(logits, model, ids, round_inputs):
+    rounded, exact = copy.deepcopy(model), model(ids).logits
+    for module in rounded.modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            module.weight.data = q8_0(module.weight)
+        if isinstance(module, torch.nn.Linear) and round_inputs:
+            module.register_forward_pre_hook(lambda _, inputs: q8_0(inputs[0]))
+    assert (logits - exact).norm() < 1.5 * (rounded(ids).logits - exact).norm()
+
+
 @pytest.fixture(scope="module", params=VARIANTS)
 def exported(request, tiny_model, tokenizer, tmp_path_factory):
     arch, config = VARIANTS[request.param]
@@ -74,22 +94,23 @@ def test_batches_padding_and_cached_steps_match_each_row_alone(exported, padding
         torch.testing.assert_close(got[keep], model(row[keep][None]).logits[0], atol=1e-4, rtol=0)
 
 
-def test_int8_is_close_and_a_row_does_not_depend_on_its_batch(exported):
+@pytest.mark.parametrize("name", QUANTISED)
+def test_int8_is_close_and_a_row_does_not_depend_on_its_batch(exported, name):
     model, folder, _ = exported
-    session = open_session(folder / "onnx/model_quantized.onnx")
+    session = open_session(folder / f"onnx/{name}.onnx")
     ids = torch.randint(512, (4, 20), generator=torch.Generator().manual_seed(0))
-    together, exact = run(session, ids), model(ids).logits
-    assert (together - exact).norm() < 0.1 * exact.norm()
+    together = run(session, ids)
+    assert_as_close_as_q8_0(together, model, ids, round_inputs=name == "model_int8")
     torch.testing.assert_close(run(session, ids[2:3])[0], together[2], atol=1e-4, rtol=0)
 
 
 def test_the_files_are_valid_and_store_each_weight_once(exported):
     model, folder, _ = exported
-    for name, width in (("model", 4), ("model_quantized", 1)):
+    for name, width in (("model", 4), ("model_quantized", 1), ("model_int8", 1)):
         graph = onnx.load(folder / f"onnx/{name}.onnx")
         onnx.checker.check_model(graph, full_check=True)
-        matrices = [x for x in graph.graph.initializer if len(x.dims) == 2]
-        assert sum(len(x.raw_data) for x in matrices) < 1.1 * width * model.num_parameters()
+        matrices = [x for x in graph.graph.initializer if len(x.dims) > 1]
+        assert sum(len(x.raw_data) for x in matrices) < 1.2 * width * model.num_parameters()
         assert {x.type.tensor_type.shape.dim[0].dim_param for x in graph.graph.input} == {"batch_size"}
     assert json.loads((folder / "config.json").read_text())["model_type"] in ("llama", "gpt2")
 
@@ -104,11 +125,24 @@ def test_the_runtime_needs_npm(tiny_model, tokenizer, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_int8_keeps_a_trained_models_perplexity(storyteller, wide_tokenizer, tmp_path, arch):
+@pytest.mark.parametrize("name", QUANTISED)
+def test_int8_keeps_a_trained_models_perplexity(storyteller, wide_tokenizer, tmp_path, arch, name):
     export_model(storyteller(arch), "onnx", tmp_path, tokenizer=wide_tokenizer, int8=True)
     ids = torch.tensor([x for row in wide_tokenizer(list(sample_stories(80, seed=7))).input_ids for x in [*row, 2]])
     ids = ids[: len(ids) // 64 * 64].view(-1, 64)
-    exact, rounded = storyteller(arch)(ids).logits, run(open_session(tmp_path / "onnx/model_quantized.onnx"), ids)
+    exact, rounded = storyteller(arch)(ids).logits, run(open_session(tmp_path / f"onnx/{name}.onnx"), ids)
     before, after = (F.cross_entropy(x[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).exp() for x in (exact, rounded))
     assert before < 20 and abs(after / before - 1) < 0.01
     assert (exact.argmax(-1) == rounded.argmax(-1)).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("precision", ["q8", "int8"])
+def test_an_outlier_in_the_activations_does_not_ruin_the_rest(tiny_model, precision):
+    """Larger trained models have a few such channels. This one is a thousand times the rest, and feeds nothing."""
+    model = tiny_model("ruqlm", intermediate_size=1024)
+    ids = torch.randint(96, (2, 20), generator=torch.Generator().manual_seed(0))
+    for layer in model.model.layers:
+        layer.mlp.up_proj.weight.data[0] *= 1000
+        layer.mlp.down_proj.weight.data[:, 0] = 0
+    logits = run(open_session(build_graph(model, precision).SerializeToString()), ids)
+    assert_as_close_as_q8_0(logits, model, ids, round_inputs=precision == "int8")
