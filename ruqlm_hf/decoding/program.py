@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from .kernel import attention, layers, linear, sampling
-from .kernel.records import OP, PADDING, Op
+from .kernel.records import EVERY_SLOT, FIRST_PASS, LAST_TOKENS, OP, PADDING, Op
 from .weights import Layer, Norm, Weights
 
 _BYTES_PER_NANOSECOND = 100  # what a core reads from its caches; only the choice of threads depends on it
@@ -41,7 +41,7 @@ class Program:
 
     def __init__(self, weights: Weights, cache: np.ndarray, slots: int, screen: bool) -> None:
         config = weights.config
-        self._slots, self._last_only = slots, False
+        self._slots, self._scope = slots, EVERY_SLOT
         self._memory: list[np.ndarray] = []
         self._setup: list[Op] = []
         self._ops: list[Op] = []
@@ -64,13 +64,10 @@ class Program:
             self._layer(layer, keys, keys + half, weights.int8, final=index == len(weights.layers) - 1)
         self._norm(weights.norm)
         self._linear(self._normed, [(weights.head, logits)], weights.int8 or screen)
-        if screen:
-            scales = self._ops[-1].extra
-            self._add(sampling.refine, self._normed, logits, weight=weights.head.data_ptr(), extra=scales)
-        self._add(sampling.sample, logits, logits)
+        exact = {"weight": weights.head.data_ptr(), "extra": self._ops[-1].extra} if screen else {}
+        self._add(sampling.sample, self._normed, logits, **exact)
 
         self.table = np.array([*self._setup, *self._ops], OP)
-        self.setup_ops = len(self._setup)
         self.cost = sum(op.cost for op in self._ops)
 
     def _layer(self, layer: Layer, keys: int, values: int, int8: bool, final: bool) -> None:
@@ -81,7 +78,8 @@ class Program:
             address += 4 * len(matrix)
         self._linear(self._normed, projections, int8)
         self._add(attention.place, self._qkv, self._qkv, weight=keys, extra=values)
-        self._last_only = final  # from here on, earlier tokens would feed nothing
+        if final:
+            self._scope = LAST_TOKENS  # from here on, earlier ones would feed nothing
         key_cost = 1 + 10 * self._normed.size // _BYTES_PER_NANOSECOND
         self._add(attention.attend, self._qkv, self._normed, weight=keys, extra=values, key_cost=key_cost)
         self._linear(self._normed, [(layer.output, self._branch)], int8)
@@ -110,15 +108,22 @@ class Program:
             if int8:
                 packed, scales = self._free, self._free + padded(source.size) * target.size
                 self._free += _rounded_bytes(matrix)
-                shape = {"width": source.size, "size": target.size}
-                self._setup.append(Op(linear.round_weights(), target=packed, weight=weight, extra=scales, cost=cost, **shape))
+                fields: dict[str, Any] = {
+                    "width": source.size,
+                    "size": target.size,
+                    "scope": FIRST_PASS,
+                    "joined": bool(self._setup),
+                }
+                self._setup.append(
+                    Op(linear.round_weights(), target=packed, weight=weight, extra=scales, cost=cost, **fields)
+                )
                 weight, cost = packed, 1 + cost // 3
             code = linear.linear_int8 if int8 else linear.linear
             self._add(code, source, target, weight=weight, extra=scales, cost=cost, joined=index > 0)
 
     def _add(self, code: Any, source: Rows, target: Rows, cost: int = 0, **fields: Any) -> None:
         cost = cost or 20 + target.size // 8
-        self._ops.append(Op(code(), *source, *target, cost=cost, last_only=self._last_only, **fields))
+        self._ops.append(Op(code(), *source, *target, cost=cost, scope=self._scope, **fields))
 
     def _rows(self, size: int) -> Rows:
         stride = 4 * padded(size) + 64  # an odd count of cache lines spreads the slots over the cache's sets

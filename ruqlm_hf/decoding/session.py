@@ -5,6 +5,9 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,14 +18,15 @@ from ruqlm_base.errors import RuqLMError
 
 from ..models.rotary import rope_table
 from .kernel import loop, threads
-from .kernel.records import INVALID, MORE, QUERY_TILE, ROW, SLOT, STATE
+from .kernel.records import INVALID, MORE, PADDING, QUERY_TILE, ROW, SLOT, STATE
 from .program import Program, aligned, padded
 from .request import Request
 from .weights import Weights
 
-_PREFILL_SLOTS = int(os.environ.get("PS", 128))  # tokens of a pass, whose activations then stay in the second-level cache
+_PREFILL_SLOTS = 128  # tokens of a pass for each thread, whose activations then stay in the second-level cache
 _FIRST_COLUMNS = 1024  # room for this many new tokens at first, and then for twice as many in all each time
 _NANOSECONDS_A_CALL = 50_000_000  # Python hears Ctrl-C between calls
+_TINY = 25_000  # nanoseconds a token, below which one core decodes a row faster than two
 _SCREEN_AFTER = 8  # tokens that repay rounding the head
 
 _Native = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # ctypes lets go of the GIL
@@ -34,7 +38,19 @@ else:
 
 def _thread_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(torch.get_num_threads(), cores)
+    return min(torch.get_num_threads(), cores, threads.MAX_THREADS)
+
+
+@dataclass(frozen=True)
+class _Rotary:
+    settings: str
+    config: Any = field(compare=False)
+
+
+@lru_cache(maxsize=16)
+def _rope(rotary: _Rotary, positions: int) -> list[np.ndarray]:
+    """Kept, because torch's threads would compute it and then spin for milliseconds on the cores that ours need."""
+    return [table.numpy() for table in rope_table(rotary.config, torch.arange(positions, device="cpu"))]
 
 
 def _serve(state: np.ndarray, mailboxes: np.ndarray, code: int, thread: int) -> None:
@@ -48,12 +64,16 @@ class Session:
     def __init__(self, weights: Weights, request: Request) -> None:
         self._weights, self._request = weights, request
         config, (batch, self.width) = weights.config, request.prompt.shape
+        self._context = config.max_position_embeddings
         self._advance = _Native(loop.advance())
         self._helpers: list[threading.Thread | None] = [None] * (_thread_count() - 1)
         self._mailboxes = aligned((len(self._helpers) + 2, threads.MAILBOX // 8), np.int64)
         self._mailboxes[:] = 0
         self._mailboxes[0, 1] = ctypes.cast(_YIELD, ctypes.c_void_p).value
-        self._rows, self._slots = np.zeros(batch, ROW), np.zeros(batch + _PREFILL_SLOTS, SLOT)
+        self._rows, self._slots = (
+            np.zeros(batch, ROW),
+            np.zeros(batch + _PREFILL_SLOTS * (len(self._helpers) + 1), SLOT),
+        )
         self._rows["padding"] = request.padding
         self._eos = np.array(request.eos, np.int64)
         self._tokens = request.prompt
@@ -66,7 +86,7 @@ class Session:
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
             head_dim=config.head_dim,
-            context=config.max_position_embeddings,
+            context=self._context,
             stride=request.stride,
             rows=self._rows,
             batch=batch,
@@ -104,7 +124,7 @@ class Session:
     def read_cache(self, cache: Cache) -> None:
         """Take over the keys and values of the prompt's start. Past the context they belong to another window."""
         past, padding = int(cache.get_seq_length()), self._request.padding
-        if not past or self.width - padding.min() > self._weights.config.max_position_embeddings:
+        if not past or self.width - padding.min() > self._context:
             return
         self._rows["cached"] = counts = np.maximum(past - padding, 0)
         for ours, layer in zip(torch.from_numpy(self._cache), cache.layers, strict=True):
@@ -128,8 +148,11 @@ class Session:
         if self.width == self._tokens.shape[1]:
             self._make_room()
         until, result = min(until, self._tokens.shape[1]), MORE
+        prompt = self.width == self._request.prompt.shape[1] > 32
+        shared = prompt or len(self._rows) > 1 or until > self._context or self._program.cost >= _TINY
         while result == MORE:
-            self._wake_helpers()
+            if shared:
+                self._wake_helpers()
             result = self._advance(self._address, until)
         if result == INVALID:
             raise RuqLMError("no token can be drawn: the logits hold NaN or infinity, or every token is ruled out")
@@ -147,20 +170,23 @@ class Session:
         """Size everything for the tokens to come. A generous `max_new_tokens` costs no memory until it is used."""
         request, config, sampling = self._request, self._weights.config, self._request.sampling
         columns = min(request.max_length, max(self.width + _FIRST_COLUMNS, 2 * self.width))
-        capacity = padded(min(columns, config.max_position_embeddings))
+        capacity = padded(min(columns, self._context))
         tokens = np.full((len(self._rows), columns), request.pad or 0, np.int64)
         tokens[:, : self.width] = self._tokens
         cache = aligned((*self._cache.shape[:4], capacity, config.head_dim))
         cache[..., : self._cache.shape[4], :] = self._cache
         self._tokens, self._cache = tokens, cache
 
-        few_can_win = sampling.penalty == 1 and 16 * sampling.top_k <= config.vocab_size and not request.reads_logits
+        few_can_win = 16 * sampling.top_k <= config.vocab_size and not request.reads_logits
         screen = few_can_win and not self._weights.int8 and columns - self.width >= _SCREEN_AFTER
         self._program = program = Program(self._weights, cache, len(self._slots), screen)
-        floats = max(QUERY_TILE * (capacity + 1 + config.head_dim), 3 * padded(config.vocab_size))
+        floats = max(QUERY_TILE * (capacity + 1 + config.head_dim), 3 * padded(config.vocab_size) + PADDING)
         self._scratch = aligned((len(self._helpers) + 1, padded(floats)))
         if self._weights.positions is None:
-            self._rope = [table.numpy() for table in rope_table(config, torch.arange(capacity, device="cpu"))]
+            positions = 1 << (capacity - 1).bit_length()
+            self._rope = _rope(
+                _Rotary(repr((config.rope_parameters, config.head_dim, self._context)), config), positions
+            )
             self._set(cos=self._rope[0], sin=self._rope[1])
         self._set(
             capacity=capacity,
@@ -169,8 +195,8 @@ class Session:
             tokens=tokens,
             token_stride=tokens.strides[0],
             ops=program.table,
-            first_op=0,
-            setup_ops=program.setup_ops,
+            first_pass=1,
+            slots_a_thread=min(program.cost // _TINY, 32),
             op_count=len(program.table) - 1,
             slot_budget=1 + _NANOSECONDS_A_CALL // program.cost,
             scratch=self._scratch,

@@ -13,6 +13,7 @@ from ..models.layers import Attention, Block, GeluMLP, RMSNorm, SwiGLU
 
 # The methods that decide what a step computes. A subclass or an instance that replaces one takes the stock loop.
 _STEP_METHODS = ("forward", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+_MAX_LAYERS = 1000  # the kernel numbers its operations in 15 bits
 
 
 class Unsupported(Exception):
@@ -58,6 +59,8 @@ def read_weights(model: Any, int8: bool) -> Weights:
     kv_width = config.num_key_value_heads * head_dim
     if heads * head_dim != width or heads % config.num_key_value_heads or (head_dim % 2 and not nano):
         raise Unsupported("the config's heads do not fit its width")
+    if config.num_hidden_layers > _MAX_LAYERS:
+        raise Unsupported(f"the model has more than {_MAX_LAYERS} layers")
 
     def view(module: nn.Module, name: str, *shape: int) -> Tensor:
         tensor = module._parameters.get(name)
@@ -67,7 +70,7 @@ def read_weights(model: Any, int8: bool) -> Weights:
             raise Unsupported(f"the model is {tensor.dtype} on {tensor.device}")
         if tensor.shape != shape:
             raise Unsupported("a weight's shape differs from the config's")
-        return tensor.detach().float().contiguous()
+        return tensor.data if tensor.dtype == torch.float32 and tensor.is_contiguous() else tensor.float().contiguous()
 
     def matrix(parent: nn.Module, name: str, rows: int, columns: int, kind: type = nn.Linear) -> Tensor:
         module = _child(parent, name, kind)

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, MaxLengthCriteria
 
 OWN_OPTIONS = ("window_stride", "int8")
+_STEP_ARGUMENTS = {"cache", "logits_to_keep", "next_sequence_length", "position_ids", "use_cache"}
 
 _mode_lock = threading.Lock()
 _calls: Counter[nn.Module] = Counter()
@@ -94,6 +95,13 @@ class WindowedGenerationMixin(GenerationMixin):
             real = input_ids.new_ones(len(input_ids), width) if attention_mask is None else attention_mask
             if real.count_nonzero(dim=-1).max() > context:
                 return self._window_inputs(input_ids, real != 0, inputs_embeds, window_stride or 1, **kwargs)
+        usual = kwargs.keys() == _STEP_ARGUMENTS and type(kwargs["cache"]) is DynamicCache
+        if usual and kwargs["next_sequence_length"] == 1 and input_ids.device == self.device:
+            del kwargs["next_sequence_length"]  # the stock method would cost a twentieth of a small model's step
+            positions = kwargs.pop("position_ids")[..., -1:]
+            if attention_mask is not None or positions.ne(kwargs["cache"].get_seq_length()).any():
+                kwargs["position_ids"] = positions
+            return {"input_ids": input_ids[:, -1:], "attention_mask": attention_mask, **kwargs}
         return super().prepare_inputs_for_generation(
             input_ids, attention_mask=attention_mask, inputs_embeds=inputs_embeds, **kwargs
         )

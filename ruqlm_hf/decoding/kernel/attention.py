@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from .compiler import entry, helper
-from .memory import floats, share, slot_at, slot_range, slot_share
+from .memory import floats, share, slot_at
 from .products import BLOCK, multiply
 from .records import OPERATION, QUERY_TILE
 from .vector import WIDE, exp, load, peak, splat, store, total
@@ -25,14 +25,13 @@ def _place_head(state: Any, source: int, target: int, position: int, rotate: boo
 
 
 @entry(OPERATION)
-def place(state: Any, op: Any, part: int, parts: int, scratch: int) -> None:
+def place(state: Any, op: Any, first: int, last: int, part: int, parts: int, scratch: int) -> None:
     """Split each slot's q, k and v into heads, rotate q and k under RoPE, and put k and v in the cache.
 
     Queries go to [kv_heads, slots, group, head_dim], where those that read the same keys lie together.
     """
-    first, last = slot_share(state, op, part, parts)
     group, head_bytes, rotate = state.heads // state.kv_heads, 4 * state.head_dim, state.cos != 0
-    for index in range(first, last):
+    for index in range(*share(first, last, part, parts)):
         slot, source = slot_at(state.slots, index), op.source + index * op.source_stride
         for head in range(state.kv_heads):
             for member in range(group):
@@ -92,9 +91,8 @@ def _mix_one(weights: int, values: int, length: int, size: int, target: int) -> 
 
 
 @entry(OPERATION)
-def attend(state: Any, op: Any, part: int, parts: int, scratch: int) -> None:
+def attend(state: Any, op: Any, first: int, last: int, part: int, parts: int, scratch: int) -> None:
     """Take this part's queries in tiles that belong to one row and one kv head."""
-    first, last = slot_range(state, op)
     group, size = state.heads // state.kv_heads, state.head_dim
     stride, per_head = 4 * state.capacity, (last - first) * group
     scores, factors = scratch, scratch + QUERY_TILE * stride

@@ -4,17 +4,16 @@ import math
 from typing import Any
 
 from .compiler import entry
-from .memory import output_share, slot_at, slot_range, slot_share
+from .memory import output_share, share, slot_at
 from .records import OPERATION
 from .vector import WIDE, absolute, exp, if_below, load, splat, store, total
 
 
 @entry(OPERATION)
-def embed(state: Any, op: Any, part: int, parts: int, scratch: int) -> None:
+def embed(state: Any, op: Any, first: int, last: int, part: int, parts: int, scratch: int) -> None:
     """Start the residual stream, and write each token's embedding as the first thing to add to it."""
-    first, last = slot_share(state, op, part, parts)
     size = op.size
-    for index in range(first, last):
+    for index in range(*share(first, last, part, parts)):
         slot, offset = slot_at(state.slots, index), index * op.target_stride
         for at in range(0, size, WIDE):
             position = load(op.extra + 4 * size * slot.position, at, size) if op.extra else splat(0)
@@ -23,11 +22,10 @@ def embed(state: Any, op: Any, part: int, parts: int, scratch: int) -> None:
 
 
 @entry(OPERATION)
-def add_and_norm(state: Any, op: Any, part: int, parts: int, scratch: int) -> None:
+def add_and_norm(state: Any, op: Any, first: int, last: int, part: int, parts: int, scratch: int) -> None:
     """Add the source to the residual stream, and normalise that: LayerNorm if there is a bias, else RMSNorm."""
-    first, last = slot_share(state, op, part, parts)
     size, weight, bias = op.size, op.weight, op.extra
-    for slot in range(first, last):
+    for slot in range(*share(first, last, part, parts)):
         offset = slot * op.target_stride
         source, residual, target = op.source + offset, state.residual + offset, op.target + offset
         sums, squares = splat(0), splat(0)
@@ -48,9 +46,8 @@ def add_and_norm(state: Any, op: Any, part: int, parts: int, scratch: int) -> No
 
 
 @entry(OPERATION)
-def swiglu(state: Any, op: Any, part: int, parts: int, scratch: int) -> None:
+def swiglu(state: Any, op: Any, first: int, last: int, part: int, parts: int, scratch: int) -> None:
     """Multiply the target by the SiLU of the source."""
-    first, last = slot_range(state, op)
     start, stop = output_share(op, part, parts)
     for slot in range(first, last):
         source, target = op.source + slot * op.source_stride, op.target + slot * op.target_stride
@@ -60,9 +57,8 @@ def swiglu(state: Any, op: Any, part: int, parts: int, scratch: int) -> None:
 
 
 @entry(OPERATION)
-def gelu(state: Any, op: Any, part: int, parts: int, scratch: int) -> None:
+def gelu(state: Any, op: Any, first: int, last: int, part: int, parts: int, scratch: int) -> None:
     """The exact GELU, in place. Its erfc is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7."""
-    first, last = slot_range(state, op)
     start, stop = output_share(op, part, parts)
     for slot in range(first, last):
         target = op.target + slot * op.target_stride

@@ -49,15 +49,15 @@ def _plan_pass(state: Any) -> bool:
 def advance(state: Any, until: int) -> int:
     """Decode until the rows are `until` tokens wide or all finished, and return their width.
 
-    At that width already, stop with the next logits ready. Return `MORE` when `state.slot_budget` is spent, so that Python
-    can hear Ctrl-C.
+    At that width already, stop with the next logits ready. Return `MORE` once `state.slot_budget` is spent, so that
+    Python can hear Ctrl-C.
     """
     budget = state.slot_budget
     while budget > 0:
         if not state.ready:
             state.ready = _plan_pass(state)
-            run_ops(state, state.first_op, state.op_count)
-            state.first_op, budget = state.setup_ops, budget - state.count
+            run_ops(state, 0, state.op_count)
+            state.first_pass, budget = 0, budget - state.count
         if state.ready:
             if state.column == until:
                 return until

@@ -62,6 +62,16 @@ def atomic_replace(builder: Any, address: Any, old: Any, new: Any) -> Any:
     return builder.extract_value(builder.cmpxchg(pointer(builder, address, I64), old, new, "acq_rel", "acquire"), 1)
 
 
+@instruction(void(int64))
+def prefetch(builder: Any, address: Any, write: bool = False) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(int(write)), I32(3), I32(1))
+
+
+@instruction(void(int64))
+def prefetch_to_write(builder: Any, address: Any) -> None:
+    prefetch(builder, address, write=True)
+
+
 @instruction(void())
 def pause(builder: Any) -> None:
     """Let the other thread of this core run while we spin."""
@@ -76,26 +86,13 @@ def invoke(builder: Any, code: Any, *arguments: Any) -> None:
 
 
 @helper
-def slot_range(state: Any, op: Any) -> tuple[int, int]:
-    """The slots that an operation applies to in this pass."""
-    return (0, state.wanted) if op.last_only else (state.first, state.count)
-
-
-@helper
 def share(start: int, stop: int, part: int, parts: int) -> tuple[int, int]:
     """One of `parts` even shares of a range."""
     return start + (stop - start) * part // parts, start + (stop - start) * (part + 1) // parts
 
 
 @helper
-def slot_share(state: Any, op: Any, part: int, parts: int) -> tuple[int, int]:
-    """A part's share of the slots."""
-    start, stop = slot_range(state, op)
-    return share(start, stop, part, parts)
-
-
-@helper
 def output_share(op: Any, part: int, parts: int) -> tuple[int, int]:
-    """A part's share of each slot's outputs, in whole cache lines."""
-    start, stop = share(0, (op.size + 15) // 16, part, parts)
-    return min(16 * start, op.size), min(16 * stop, op.size)
+    """A part's share of each slot's outputs, in pairs of cache lines."""
+    start, stop = share(0, (op.size + 31) // 32, part, parts)
+    return min(32 * start, op.size), min(32 * stop, op.size)

@@ -12,14 +12,11 @@ from numba import int64, void
 from numba.core.cgutils import alloca_once_value, for_range, for_range_slice
 
 from .compiler import LANES, REGISTERS, instruction
-from .memory import F32, I8, I16, I32, I64, call, pointer
+from .memory import F32, I8, I16, I32, I64, call, pointer, prefetch
 from .vector import load_first, repeat
 
-import os
 BLOCK = 16  # rows that stay in the first-level cache while every vector passes over them
-SOLO = int(os.environ.get("SOLO", 8))
-AHEAD = int(os.environ.get("AHEAD", 4096))
-HINT = int(os.environ.get("HINT", 3))
+_AHEAD = 1024  # bytes past the next tile's start at which prefetching runs
 _FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _PAIRED_PRODUCTS = {16: "llvm.x86.avx512.pmaddw.d.512", 8: "llvm.x86.avx2.pmadd.wd"}
 
@@ -51,7 +48,7 @@ class _Product:
             rows = block, builder.add(block, I64(BLOCK))
             self.tiles(rows, (I64(0), fours), REGISTERS // 8, 4)
             self.tiles(rows, (fours, twos), 4, 2)
-            self.tiles(rows, (twos, self.vectors), SOLO, 1)
+            self.tiles(rows, (twos, self.vectors), REGISTERS // 2 if self.scales else 4, 1)
         self.tiles((blocked, self.rows), (I64(0), self.vectors), 1, 1)
 
     def tiles(self, rows: tuple[Any, Any], vectors: tuple[Any, Any], height: int, count: int) -> None:
@@ -98,13 +95,10 @@ class _Product:
 
     def prefetch(self, tile: Any, height: int, iteration: Any) -> None:
         """Fetch the rows after this tile in address order, which the CPU cannot guess from our reads across rows."""
-        if AHEAD < 0:
-            return
         builder, size = self.builder, height * (2 * LANES if self.scales else 4 * LANES)
         ahead = builder.add(builder.mul(self.matrix_stride, I64(height)), builder.mul(iteration, I64(size)))
         for line in range(0, size, 64):
-            address = pointer(builder, tile, I8, builder.add(ahead, I64(AHEAD + line)))
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(HINT), I32(1))
+            prefetch(builder, builder.add(builder.add(tile, ahead), I64(_AHEAD + line)))
 
     def read(self, address: Any, column: Any, integer: Any, count: Any) -> Any:
         builder = self.builder

@@ -8,6 +8,7 @@ import numpy as np
 QUERY_TILE = 16  # queries that share one reading of a head's keys
 PADDING = 32  # elements that every scratch row is rounded up to: two of the widest registers
 MORE, INVALID = -1, -2  # what `advance` returns when it is not done, and when a row has nothing to draw from
+EVERY_SLOT, LAST_TOKENS, FIRST_PASS = range(3)  # what an operation applies to
 
 
 class Op(NamedTuple):
@@ -25,7 +26,7 @@ class Op(NamedTuple):
     epsilon: float = 0.0
     cost: int = 0  # rough nanoseconds a slot, which decide how many threads are worth it
     key_cost: int = 0  # the same for each key that a slot attends to
-    last_only: bool = False  # needed only for the last token of a row
+    scope: int = EVERY_SLOT
     joined: bool = False  # splits into the same parts as the one before, so no thread waits between them
 
 
@@ -45,12 +46,12 @@ STATE = np.dtype(
     _integers("vocab heads kv_heads head_dim context stride capacity residual queries cos sin")
     + _integers("rows batch tokens token_stride column keep_finished")  # the sequences, `column` tokens wide so far
     + _integers("slots slot_limit first count wanted")  # this pass: slots [first, count), and logits for [0, wanted)
-    + _integers("ops first_op setup_ops op_count")  # the setup runs once, and the sampler is operation `op_count`
+    + _integers("ops op_count first_pass")  # the sampler is operation `op_count`
     + _integers("slot_budget ready invalid")
-    + _integers("threads mailboxes scratch scratch_stride")
+    + _integers("threads slots_a_thread mailboxes scratch scratch_stride")
     + _integers("greedy top_k min_length eos eos_count pad seed")
     + [(name, np.float64) for name in ("temperature", "top_p", "min_p", "penalty")]
 )
 
-# (state, op, part, parts, this thread's scratch memory)
-OPERATION = numba.void(numba.from_dtype(STATE), numba.from_dtype(OP), numba.int64, numba.int64, numba.int64)
+# (state, op, first slot, last slot + 1, part, parts, this thread's scratch memory)
+OPERATION = numba.void(numba.from_dtype(STATE), numba.from_dtype(OP), *[numba.int64] * 5)

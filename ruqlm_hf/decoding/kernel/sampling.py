@@ -6,37 +6,11 @@ from typing import Any
 import numpy as np
 
 from .compiler import entry, helper
-from .linear import magnitudes, padded
-from .memory import floats, ints, longs, row_at, slot_at, slot_share
+from .linear import input_scale, magnitudes, padded
+from .memory import floats, ints, longs, prefetch, row_at, share, slot_at
 from .records import OPERATION
-from .selection import floor_of_top, gather, level, measure
+from .selection import contenders, level, measure
 from .vector import WIDE, exp, if_below, load, peak, splat, store, total
-
-
-@entry(OPERATION)
-def refine(state: Any, op: Any, part: int, parts: int, scratch: int) -> None:
-    """Of logits from an int8 head, compute in fp32 every one that could be among the top k.
-
-    Rounding moves a logit by at most its row's scale times `slack`. So one whose upper bound is below the lower
-    bounds of k others cannot be drawn, and the result is that of the fp32 head for a quarter of the reading.
-    """
-    size, width = op.size, op.width
-    bounds, kept, indices = scratch, scratch + 4 * padded(size), scratch + 8 * padded(size)
-    first, last = slot_share(state, op, part, parts)
-    for slot in range(first, last):
-        source, logits = op.source + slot * op.source_stride, op.target + slot * op.target_stride
-        most, summed = magnitudes(source, width)
-        slack = summed * (0.501 + 2e-5 * width) + 64 * width * max(most / 32767, summed / 16e6)
-        for at in range(0, size, WIDE):
-            store(bounds, at, size, load(logits, at, size) - load(op.extra, at, size) * slack)
-        floor = floor_of_top(bounds, size, state.top_k + state.eos_count * (state.column < state.min_length), kept)
-        for at in range(0, size, WIDE):
-            store(bounds, at, size, load(logits, at, size) + load(op.extra, at, size) * slack)
-        for candidate in range(gather(bounds, size, floor, kept, indices)):
-            token, sums = ints(indices)[candidate], splat(0)
-            for at in range(0, width, WIDE):
-                sums += load(op.weight + 4 * width * token, at, width) * load(source, at, width)
-            floats(logits)[token] = total(sums)
 
 
 @helper
@@ -49,15 +23,47 @@ def _uniform(seed: int, row: int, column: int) -> float:
 
 
 @helper
-def _penalise(state: Any, row: int, logits: int, marks: int) -> None:
-    history, start = longs(state.tokens + row * state.token_stride), row_at(state.rows, row).padding
-    for column in range(start, state.column):
-        ints(marks)[history[column]] = 0
-    for column in range(start, state.column):
-        token = history[column]
-        if not ints(marks)[token]:
-            ints(marks)[token], logit = 1, floats(logits)[token]
-            floats(logits)[token] = logit * state.penalty if logit < 0 else logit / state.penalty
+def _penalised(logit: float, penalty: float) -> float:
+    return logit * penalty if logit < 0 else logit / penalty
+
+
+@helper
+def _penalise(state: Any, row: int, logits: int, seen: int) -> None:
+    """Apply the repetition penalty once to each token of the row, and mark those in `seen`."""
+    for token in range(state.vocab):
+        ints(seen)[token] = 0
+    for column in range(row_at(state.rows, row).padding, state.column):
+        token = longs(state.tokens + row * state.token_stride)[column]
+        if not ints(seen)[token]:
+            ints(seen)[token], floats(logits)[token] = 1, _penalised(floats(logits)[token], state.penalty)
+
+
+@helper
+def _shortlist(state: Any, op: Any, hidden: int, logits: int, kept: int, indices: int, seen: int) -> int:
+    """Copy out every logit that could be among the top k, with its token, and count them.
+
+    If the head ran in int8 only to save reading, `op.weight` is the fp32 one and `op.extra` its rows' scales.
+    Rounding moved a logit by at most its scale times `slack`, and those kept are computed again in fp32. So the draw
+    is that of the fp32 head.
+    """
+    width, slack = op.width, 0.0
+    if op.weight:
+        most, summed = magnitudes(hidden, width)
+        slack = summed * (0.501 + 2e-5 * width) + 64 * width * input_scale(most, summed)
+        slack *= max(state.penalty, 1 / state.penalty)
+    count = contenders(logits, op.extra, slack, state.vocab, state.top_k, indices)
+    for index in range(count):
+        token = ints(indices)[index]
+        logit = floats(logits)[token]
+        if op.weight and logit != -math.inf:
+            sums, later = splat(0), ints(indices)[min(index + 4, count - 1)]
+            for at in range(0, width, WIDE):
+                for line in range(0, 4 * WIDE, 64):
+                    prefetch(op.weight + 4 * (width * later + at) + line)
+                sums += load(op.weight + 4 * width * token, at, width) * load(hidden, at, width)
+            logit = _penalised(total(sums), state.penalty) if state.penalty != 1 and ints(seen)[token] else total(sums)
+        floats(kept)[index] = logit
+    return count
 
 
 @helper
@@ -100,15 +106,15 @@ def _draw(weights: int, size: int, goal: float) -> int:
 
 
 @helper
-def _choose(state: Any, row: int, logits: int, scratch: int) -> int:
-    """A token, or -1 if the logits give no distribution."""
-    size, floor = state.vocab, -math.inf
-    weights, indices, narrowed = scratch, scratch + 4 * padded(size), state.top_k < size
-    if narrowed:
-        size = gather(logits, size, floor_of_top(logits, size, state.top_k, weights), weights, indices)
-        if state.greedy:
-            return ints(indices)[0]
-        logits, floor = weights, level(weights, size, float(state.top_k), False)
+def _choose(state: Any, row: int, logits: int, size: int, weights: int) -> int:
+    """The index of the chosen logit, or -1 if they give no distribution."""
+    if state.greedy:
+        best = 0
+        for index in range(1, size):
+            if floats(logits)[index] > floats(logits)[best]:
+                best = index
+        return best
+    floor = level(logits, size, float(state.top_k), False) if state.top_k < size else -math.inf
     top, factor = peak(logits, size), min(1 / state.temperature, 1e38)
     for at in range(0, size, WIDE):
         x = load(logits, at, size)
@@ -118,28 +124,30 @@ def _choose(state: Any, row: int, logits: int, scratch: int) -> int:
     if state.min_p > 0:
         _zero_below(weights, size, state.min_p)
     mass = measure(weights, size, 0.0, True)
-    if not mass > 0:
-        return -1
-    chosen = _draw(weights, size, mass * _uniform(state.seed, row, state.column))
-    return ints(indices)[chosen] if narrowed else chosen
+    return _draw(weights, size, mass * _uniform(state.seed, row, state.column)) if mass > 0 else -1
 
 
 @entry(OPERATION)
-def sample(state: Any, op: Any, part: int, parts: int, scratch: int) -> None:
-    """Write the next token of each unfinished row, and mark those that end."""
-    first, last = slot_share(state, op, part, parts)
-    for slot in range(first, last):
-        index, logits = slot_at(state.slots, slot).row, op.source + slot * op.source_stride
+def sample(state: Any, op: Any, first: int, last: int, part: int, parts: int, scratch: int) -> None:
+    """From the logits at the target, write the next token of each unfinished row, and mark those that end."""
+    kept, indices, seen = scratch, scratch + 4 * padded(state.vocab), scratch + 8 * padded(state.vocab) + 4 * WIDE
+    for slot in range(*share(first, last, part, parts)):
+        index, logits = slot_at(state.slots, slot).row, op.target + slot * op.target_stride
         row = row_at(state.rows, index)
         if row.finished and state.pad >= 0:
             continue
         if state.penalty != 1:
-            _penalise(state, index, logits, scratch)
+            _penalise(state, index, logits, seen)
         for eos in range(state.eos_count * (state.column < state.min_length)):
             floats(logits)[longs(state.eos)[eos]] = -math.inf
-        token = _choose(state, index, logits, scratch)
+        size, shortlisted = state.vocab, state.top_k < state.vocab
+        if shortlisted:
+            logits, size = kept, _shortlist(state, op, op.source + slot * op.source_stride, logits, kept, indices, seen)
+        token = _choose(state, index, logits, size, kept)
         if token < 0:
             state.invalid = 1
+            return
+        token = ints(indices)[token] if shortlisted else token
         longs(state.tokens + index * state.token_stride)[state.column] = token
         for eos in range(state.eos_count):
             row.finished |= token == longs(state.eos)[eos]

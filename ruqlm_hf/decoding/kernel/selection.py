@@ -6,7 +6,7 @@ from typing import Any
 from numba import float32, int64
 
 from .compiler import helper, instruction
-from .memory import F32, I32, floats, ints
+from .memory import F32, I32, ints
 from .vector import WIDE, if_below, lanes_not_below, load, lowest_bit, maximum, peak, splat, store, total
 
 _INFINITY = 0x7F800000
@@ -44,31 +44,31 @@ def level(values: int, size: int, goal: float, by_sum: bool) -> float:
 
 
 @helper
-def floor_of_top(values: int, size: int, count: int, scratch: int) -> float:
-    """A floor that admits the `count` largest values and few others: the count-th largest of some groups' maxima."""
-    if count == 1:
-        return peak(values, size)
-    groups = (2 * count + WIDE - 1) // WIDE * WIDE
-    if groups > size:
-        return -math.inf
-    for group in range(0, groups, WIDE):
-        best = splat(-math.inf)
-        for at in range(group, size, groups):
-            best = maximum(best, load(values, at, size, -math.inf))
-        store(scratch, group, groups, best)
-    return level(scratch, groups, float(count), False)
+def _bounds(values: int, margins: int, factor: float, at: int, size: int) -> Any:
+    x = load(values, at, size, -math.inf)
+    return x + load(margins, at, size) * factor if margins else x
 
 
 @helper
-def gather(values: int, size: int, floor: float, kept: int, indices: int) -> int:
-    """Copy out the values that reach a floor or are NaN, with their indices, and count them."""
+def contenders(values: int, margins: int, slack: float, size: int, top: int, indices: int) -> int:
+    """Write the indices of the `top` largest values, of NaNs and of a few others, and count them.
+
+    With `margins`, each value may be wrong by `slack` times its margin, and any that could be among the top is taken.
+    """
+    # The top-th largest of some groups' maxima is a floor that is quick to find, and little lower than the true one.
+    groups, floor = (2 * top + WIDE - 1) // WIDE * WIDE, -math.inf
+    if groups <= size or top == 1:
+        for group in range(0, groups, WIDE):
+            best = splat(-math.inf)
+            for at in range(group, size, groups):
+                best = maximum(best, _bounds(values, margins, -slack, at, size))
+            store(indices, group, groups, best)
+        floor = peak(indices, groups) if top == 1 else level(indices, groups, float(top), False)
     count = 0
-    for at in range(0, size, WIDE):
-        lanes = lanes_not_below(load(values, at, size), floor)
+    for at in range(0, size, 2 * WIDE):
+        lanes = lanes_not_below(_bounds(values, margins, slack, at, size), floor)
+        lanes |= lanes_not_below(_bounds(values, margins, slack, at + WIDE, size), floor) << WIDE
         while lanes:
-            index = at + lowest_bit(lanes)
-            lanes &= lanes - 1
-            if index < size:
-                floats(kept)[count], ints(indices)[count] = floats(values)[index], index
-                count += 1
+            ints(indices)[count] = index = at + lowest_bit(lanes)
+            count, lanes = count + (index < size), lanes & (lanes - 1)
     return count
