@@ -3,15 +3,14 @@
 import io
 import logging
 import os
-import pkgutil
+import re
 import sys
-from importlib import import_module
 
 import typer
 
 from ruqlm_base.errors import RuqLMError
 
-from . import commands
+from .commands import convert, eval, export, generate, push, rope, sweep, tokenizer, train
 from .console import NoteHandler, note
 
 app = typer.Typer(
@@ -20,9 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.callback()(lambda: None)
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.command(_module.name)(import_module(f"{commands.__name__}.{_module.name}").command)
+for _module in (train, generate, eval, tokenizer, sweep, convert, export, push, rope):
+    app.command(_module.__name__.rpartition(".")[2])(_module.command)
 
 
 def run(arguments: list[str]) -> int:
@@ -43,6 +41,11 @@ def run(arguments: list[str]) -> int:
         return 1
     except (KeyboardInterrupt, typer.Abort):
         return 130
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        note("error: out of memory; use a smaller model, or when training a lower --batch-size or --context")
+        return 1
     finally:
         logger.removeHandler(handler)
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from ..models.configuration import DecoderConfig
 from .hardware import compiling_pays, fast_dtype
-from .recipe import choose_batch_tokens, choose_recipe, starting_point
+from .recipe import DECAY_SHARE, choose_batch_tokens, choose_recipe, starting_point
 
 # These depend on the model and the data. Until `RuqLMTrainer` has seen both, they hold values that harm no model.
 _UNTIL_FILLED = {
@@ -88,7 +88,7 @@ class RuqLMTrainingArguments(TrainingArguments):
         vars(self).update({name: value for name, value in asdict(recipe).items() if name in unset})
         if self.embedding_learning_rate is None:  # a given rate moves both
             self.embedding_learning_rate = recipe.embedding_learning_rate * self.learning_rate / recipe.learning_rate
-        self.decay_share = recipe.decay_share if "lr_scheduler_type" in unset else None
+        self.decay_share = DECAY_SHARE if "lr_scheduler_type" in unset else None
         if self.compile_blocks is None:
             dtype = torch.bfloat16 if self.bf16 else torch.float32
             ours = isinstance(config, DecoderConfig) and start != "adapter" and not self.torch_compile

@@ -79,11 +79,8 @@ class RunTrainer(RuqLMTrainer):
 
     def run(self) -> None:
         """Train from the latest checkpoint to the end, and leave the best weights in the model."""
-        try:
-            with self.stopper.listening():
-                self.train(resume_from_checkpoint=self.folder.latest())
-        except torch.OutOfMemoryError as error:
-            raise RuqLMError("the device ran out of memory; lower --batch-size") from error
+        with self.stopper.listening():
+            self.train(resume_from_checkpoint=self.folder.latest())
         if self.stopper.signal and self.state.global_step < self.state.max_steps:
             raise Interrupted(f"Stopped at step {self.state.global_step:,}, and saved.", self.stopper.signal)
         if self.args.should_save:

@@ -8,14 +8,16 @@ from torch import nn
 
 Start = Literal["scratch", "trained", "adapter"]
 
+WARMUP_SHARE = 0.03
+DECAY_SHARE = 0.5  # the rate falls linearly to 0 over this last share of the steps
+
 
 @dataclass(frozen=True)
 class Recipe:
     learning_rate: float  # of the blocks' matrices
     embedding_learning_rate: float  # of the rest, beside Muon
     weight_decay: float
-    warmup_steps: float = 0.03
-    decay_share: float = 0.6  # the rate falls linearly to 0 over this last share of the steps
+    warmup_steps: float = WARMUP_SHARE
 
 
 def choose_batch_tokens(tokens: float, on_cpu: bool) -> int:

@@ -36,7 +36,7 @@ from .settings import Plan, Settings, choose_precision, new_config
 logger = logging.getLogger(__name__)
 
 _SAMPLE_STORIES = 6000
-_OVERFIT_MARGIN = 0.01  # nats; a smaller rise is noise
+_OVERFIT_MARGIN = 1.01  # a smaller rise of the loss is noise
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,7 @@ def _finish(
     scores = Scores.from_total(nats, 0, held_out.bytes, scored)
     best_loss, best_step = folder.best()
     tokens, last = best_step * plan.batch_size * plan.context, curve[-1]
-    overfitted = last["eval_loss"] > best_loss + _OVERFIT_MARGIN
+    overfitted = last["eval_loss"] > best_loss * _OVERFIT_MARGIN
     if overfitted:
         logger.warning(
             f"The run overfitted: held-out loss rose from {best_loss:.3f} at {short_count(tokens)} tokens to "

@@ -149,8 +149,8 @@ def _held_out_texts(folder: Path, corpus: Corpus) -> list[str]:
     tokenizer = load_tokenizer(folder / _TOKENIZER)
     rows = corpus.tokenize(tokenizer, _SAMPLE_TOKENS)[1]
     chosen = [rows[int(index)] for index in np.unique(np.linspace(0, len(rows) - 1, _SAMPLES).astype(int))]
-    documents = (np.split(row["input_ids"].numpy(), np.flatnonzero(row["position_ids"] == 0)) for row in chosen)
-    return [tokenizer.decode(max(parts, key=len).tolist(), skip_special_tokens=True) for parts in documents]
+    documents = (row["input_ids"].tensor_split((row["position_ids"] == 0).nonzero().flatten()) for row in chosen)
+    return [max((tokenizer.decode(ids, skip_special_tokens=True) for ids in parts), key=len) for parts in documents]
 
 
 def _report(folder: Path, corpus: Corpus, rows: list[dict[str, Any]], tokens: int) -> dict[str, Any]:
