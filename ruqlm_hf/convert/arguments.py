@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def gather_arguments(
     for path in [json_file] if json_file else beside:
         try:
             found = _extract(layout, _read_json(path, file.stem))
-            if clash := next((name for name in found if arguments.get(name, found[name]) != found[name]), None):
+            if clash := next((name for name in found if name in arguments and arguments[name] != found[name]), None):
                 raise RuqLMError(f"{path} says {clash}={found[clash]!r}, against the stored {arguments[clash]!r}")
         except RuqLMError as error:
             if json_file:
@@ -44,7 +45,7 @@ def gather_arguments(
         if not (own := _extract(layout, {name: value})):
             raise RuqLMError(f"a native {layout.name} has no argument {name}")
         [(name, value)] = own.items()
-        if (old := arguments.get(name, value)) != value:
+        if name in arguments and (old := arguments[name]) != value:
             if name == "n_heads" and isinstance(old, int):
                 raise RuqLMError(f"its stored arguments say n_heads={old}, not {value}; leave out --n-heads")
             logger.warning("used %s=%r in place of the stored %r", name, value, old)
@@ -59,13 +60,20 @@ def _extract(layout: Layout, holder: Any, depth: int = 3) -> dict[str, Any]:
         return {}
     ours = {NATIVE_NAMES.get(name, name): name for name in layout.arguments}
     found = {
-        ours[field]: int(value) if isinstance(value, float) and value.is_integer() else value
+        ours[field]: _number(value)
         for name, value in fields.items()
         if (field := NATIVE_NAMES.get(name, name)) in ours and value is not None
     }
     for key in _HOLDERS:
         found |= _extract(layout, fields.get(key), depth - 1)
     return found
+
+
+def _number(value: Any) -> Any:
+    """A size may be stored as 4.0, and YAML reads 1e-5 as text."""
+    with suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _read_json(path: Path, checkpoint_name: str) -> Any:

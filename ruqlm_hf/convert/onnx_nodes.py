@@ -78,7 +78,7 @@ class Graph:
         if self.precision != "int8":
             return self("MatMul", x, self("Transpose", self.rows(matrix), perm=[1, 0]))
         scales = self("Reshape", self("Cast", matrix.scales, to=TensorProto.FLOAT), [0, -1])
-        shape = {"K": matrix.columns, "N": matrix.rows, "bits": 8, "block_size": _BLOCK}
+        shape: dict[str, Any] = {"K": matrix.columns, "N": matrix.rows, "bits": 8, "block_size": _BLOCK}
         return self("MatMulNBits", x, matrix.values, scales, domain="com.microsoft", accuracy_level=4, **shape)
 
     def linear(self, x: str, *layers: nn.Linear) -> str:

@@ -138,6 +138,10 @@ def _byte_level_bpe(vocabulary: dict[str, int], merges: Path) -> Tokenizer:
         raise ValueError("it is not byte-level, and the pair doesn't tell how it splits text; use its tokenizer.json")
     lines = merges.read_text(encoding="utf-8-sig").splitlines()
     pairs = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
+    made = {"".join(pair) for pair in pairs}
+    unmade = [token for token in vocabulary if len(token) > 1 and token not in made and token[0] not in "<["]
+    if len(unmade) > 8:  # a few are fillers
+        raise ValueError(f"no line of {merges.name} makes {len(unmade)} of its tokens; is that file cut short?")
     backend = Tokenizer(models.BPE(vocabulary, [(left, right) for left, right in pairs]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return backend

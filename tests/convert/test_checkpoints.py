@@ -90,7 +90,9 @@ def test_safetensors_keeps_one_of_the_tied_names(native, tmp_path, name, dropped
 @pytest.mark.parametrize(("file", "encoding"), [("run.json", "utf-16"), ("config.json", "utf-8-sig")])
 def test_arguments_in_a_json_file_beside(convert, native, tmp_path, file, encoding):
     state, args = native("ruqlm_gqa_untied")
-    (tmp_path / file).write_text(json.dumps({"model_args": args}), encoding=encoding)
+    (tmp_path / file).write_text(
+        json.dumps({"model_args": args | {"norm_eps": "1e-3", "n_heads": 6.0}}), encoding=encoding
+    )
     assert_golden(convert(state), "ruqlm_gqa_untied")
 
 
@@ -154,6 +156,7 @@ def test_the_head_count_is_asked_for_and_the_defaults_are_printed(cli, native, t
         ("ruqlm_tied", {"n_heads": 5}, "n_heads=5 does not divide"),
         ("ruqlm_tied", {"n_heads": 32}, "must be even"),
         ("ruqlm_tied", {"rope_theta": -1}, "rope_theta must be"),
+        ("ruqlm_tied", {"rope_theta": float("nan")}, "rope_theta must be"),
         ("ruqlm_tied", {"norm_eps": "small"}, "must be a positive number"),
         ("ruqlm_gqa_untied", {"n_heads": 4}, "the keys are 16 wide"),
         ("ruqlm_gqa_untied", {"tie_embeddings": True}, "lm_head.weight differs"),

@@ -79,6 +79,14 @@ def test_a_vocab_and_merges_pair_keeps_its_ids(cli, checkpoint, tmp_path, texts,
     assert (len(converted), converted.pad_token, converted.bos_token) == (320, None, None)
 
 
+def test_a_merges_file_that_is_cut_short_is_refused(checkpoint, tmp_path):
+    third_party().model.save(str(checkpoint.parent))
+    merges = checkpoint.with_name("merges.txt")
+    merges.write_bytes(b"".join(merges.read_bytes().splitlines(keepends=True)[:-20]))
+    with pytest.raises(RuqLMError, match=r"merges\.txt makes 20 of its tokens"):
+        convert_checkpoint(checkpoint, tmp_path / "out")
+
+
 def test_our_role_tokens_bring_the_chat_template(checkpoint, tmp_path):
     third_party(("<s>", "<pad>", "</s>", "<|user|>", "<|assistant|>")).save(str(checkpoint.with_name("tokenizer.json")))
     convert_checkpoint(checkpoint, tmp_path / "out")
