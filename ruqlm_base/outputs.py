@@ -104,6 +104,9 @@ def replacing(folder: Path) -> Iterator[Path]:
         yield staging
         for inner in [staging, *filter(Path.is_dir, staging.rglob("*"))]:
             record(inner, *contents(inner))
+        for weights in staging.rglob("*.safetensors"):  # written for their owner alone, whatever the umask
+            with suppress(OSError):
+                shutil.copymode(staging / MANIFEST, weights)
         sync(staging)
         staging.rename(folder / _READY)
     finally:

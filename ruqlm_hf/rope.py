@@ -18,7 +18,7 @@ def frequencies(head_dim: int, theta: float = 10000.0) -> Floats:
     """How far each pair turns from one position to the next, in radians: from 1 down towards 1 / theta."""
     if head_dim < 2 or head_dim % 2:
         raise RuqLMError(
-            f"head_dim must be even and positive, not {head_dim}: RoPE turns numbers two at a time, as points in a plane"
+            f"head_dim must be even and positive, not {head_dim}: RoPE turns numbers two at a time, as points in 2D"
         )
     if not 0 < theta < math.inf:
         raise RuqLMError(f"theta must be a positive number, not {theta:g}: the frequencies are its powers")

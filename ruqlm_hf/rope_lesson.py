@@ -60,7 +60,7 @@ def _table(lesson: Lesson) -> list[str]:
     speeds = " ".join(f"{speed:.3g}" for speed in rope.frequencies(lesson.head_dim, lesson.theta))
     return [
         "1. The cos/sin table",
-        f"Number i and number i + {lesson.head_dim // 2} form a pair. Radians that each pair turns a position: {speeds}",
+        f"Numbers i and i + {lesson.head_dim // 2} form a pair. The pairs' speeds, in radians a position: {speeds}",
         *_rows([*_by_position("cos", lesson, cos), *_by_position("sin", lesson, sin)]),
     ]
 

@@ -33,7 +33,7 @@ def draw(lesson: Lesson) -> Figure:
     """Above, up to four pairs from the fastest to the slowest. Below, scores from two places in the text."""
     figure = Figure(figsize=(11, 7), layout="constrained")
     figure.suptitle(f"RoPE with {lesson.setting}", fontweight="bold")
-    above, below = figure.subfigures(2, 1)
+    above, below = figure.subfigures(2, 1, squeeze=False)[:, 0]
 
     pairs = np.linspace(0, lesson.head_dim // 2 - 1, min(lesson.head_dim // 2, _MOST_PAIRS)).round().astype(int)
     for column, pair in enumerate(pairs, start=1):

@@ -17,6 +17,7 @@ from ..models.presets import count_parameters
 CARD, PLOT = "README.md", "loss.png"
 
 _LOCAL_SOURCE = 'source = "."  # the path of this folder'
+_TRL_SOURCE = '"text-generation", model="None"'  # in the card that TRL writes for a run with no repository
 _PARTS = {"ruqlm": "RMSNorm, rotary positions and SwiGLU", "nanoslm": "LayerNorm, learned positions and GELU"}
 _SCORES = {
     "loss": ("Loss (nats a token)", ".4f"),
@@ -104,6 +105,7 @@ def write_card(
 def card_for_repository(card: str, folder_name: str, repo: str) -> str:
     """A card as it is published: its snippet loads `repo`, and a title that only named the folder names that too."""
     card = card.replace(_LOCAL_SOURCE, f'source = "{repo}"', 1)
+    card = card.replace(_TRL_SOURCE, f'"text-generation", model="{repo}", trust_remote_code=True', 1)
     title = re.compile(f"^{re.escape(_title(folder_name))}$", re.MULTILINE)
     return title.sub(lambda _: _title(repo.rpartition("/")[2]), card, count=1)
 

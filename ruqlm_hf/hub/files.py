@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -89,6 +90,12 @@ def _code(folder: Path, stored: dict[str, Any]) -> set[str]:
 def _read_card(file: Path) -> bytes:
     """The card without a byte-order mark, which would hide its metadata from the Hub."""
     try:
-        return file.read_text(encoding="utf-8-sig").encode()
+        card = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise RuqLMError(f"{file} is not UTF-8, which the Hub needs; save it as UTF-8") from error
+    # PEFT's cards name the folder that the base model was loaded from.
+    bases = [name for name in re.findall(r"^base_model: *(.+)", card, re.MULTILINE) if os.path.isdir(name)]
+    paths = [f"{place}{os.sep}" for place in (Path.home(), file.parent.resolve().parent) if len(place.parts) > 2]
+    if found := bases + [path for path in paths if path in card]:
+        raise RuqLMError(f"{file} names the local path {found[0]}; take that out, or delete the card to get a new one")
+    return card.encode()

@@ -229,3 +229,10 @@ def test_racing_writers_never_hold_one_folder_together(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(race, range(4)))
     assert turns and all(turns)
+
+
+def test_weights_are_as_readable_as_the_files_beside_them(tmp_path):
+    with staged_folder(tmp_path) as staging:
+        save_file({"weight": torch.zeros(1)}, staging / "model.safetensors")
+        (staging / "config.json").touch()
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode

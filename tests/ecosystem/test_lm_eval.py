@@ -27,6 +27,7 @@ def log_probability(model, ids, start):
 
 def test_choices_perplexity_and_generation_agree_with_the_model_itself(model, tokenizer, tmp_path):
     from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
 
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
@@ -35,7 +36,7 @@ def test_choices_perplexity_and_generation_agree_with_the_model_itself(model, to
         task("choose", "multiple_choice", "acc", doc_to_text="text", doc_to_choice="endings", doc_to_target="answer"),
         task("write", "generate_until", "exact_match", doc_to_text="text", **writing),
     ]
-    options = dict(device="cpu", batch_size=2, bootstrap_iters=0)
+    options = dict(device="cpu", batch_size=2, bootstrap_iters=0, task_manager=TaskManager(include_defaults=False))
     report = simple_evaluate("hf", {"pretrained": str(tmp_path)}, tasks, **options)
     # For perplexity, lm-eval puts <s> first itself, and would score the tokenizer's as a second one.
     read = task("read", "loglikelihood_rolling", "bits_per_byte", doc_to_text="", doc_to_target="text")

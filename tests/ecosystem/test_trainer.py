@@ -57,7 +57,10 @@ def trainer_for(model, task, tokenizer, settings, **options):
 @pytest.mark.parametrize(
     ("task", "smoothing"), [*((task, 0.0) for task in TASKS), ("text", 0.1), ("tags", 0.1), ("one label", 0.1)]
 )
-@pytest.mark.parametrize(("batch", "accumulated", "side"), [(4, 1, "right"), (1, 4, "right"), (2, 2, "left")])
+@pytest.mark.parametrize(
+    ("batch", "accumulated", "side"),
+    [(4, 1, "right"), (1, 4, "right"), pytest.param(2, 2, "left", marks=pytest.mark.slow)],
+)
 def test_however_it_is_batched_a_step_has_the_plain_mean_loss_and_its_gradient(
     arch, tiny_model, tokenizer, settings, monkeypatch, task, smoothing, batch, accumulated, side
 ):

@@ -9,6 +9,8 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+from ruqlm_hf.hub.card import card_for_repository
+
 TURNS = [("من ذهب إلى الحديقة؟", "ذهب الولد"), ("ماذا رأى؟", "رأى قطة صغيرة تحت الشجرة"), ("ثم؟", "عاد")]
 
 
@@ -52,6 +54,9 @@ def test_assistant_only_loss_scores_each_answer_and_its_end(model, tokenizer, se
     first, _, last = (entry["loss"] for entry in trainer.state.log_history[:3])
     assert first == pytest.approx(expected.item(), rel=1e-5)
     assert last < first
+    trainer.create_model_card()
+    card = card_for_repository((tmp_path / "run" / "README.md").read_text(encoding="utf-8"), "run", "owner/chat")
+    assert 'model="owner/chat", trust_remote_code=True' in card
 
 
 def test_dpo_moves_the_model_towards_the_chosen_answers(model, tokenizer, settings, tmp_path):

@@ -155,3 +155,13 @@ def test_a_dropped_connection_uploads_nothing_and_a_second_try_works(cli, hub, s
 def test_offline_mode_is_named(cli, hub, save, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "unset HF_HUB_OFFLINE" in failure(cli("push", save()[1], "owner/tales"))
+
+
+@pytest.mark.parametrize("card", ["---\nbase_model: runs/base\n---\n", "Trained on {root}/letters.txt"])
+def test_a_card_that_names_a_local_path_is_refused(cli, hub, save, card, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs" / "base").mkdir(parents=True)
+    _, folder = save()
+    (folder / "README.md").write_text(card.format(root=tmp_path))
+    assert "names the local path" in failure(cli("push", folder, "owner/tales"))
+    assert not hub.requests
