@@ -91,7 +91,7 @@ class RecordEncoder:
 
     def encode(self, records: Iterable[Record]) -> Iterator[EncodedRecord]:
         """While `tokenizers` works on one batch, without the GIL, we finish the last and read the next."""
-        with ThreadPoolExecutor(1) as worker:
+        with ThreadPoolExecutor(2) as worker:  # with one, the cores idle between batches while it waits for the GIL
             waiting = None
             for batch in batches(records):
                 layouts = [None if isinstance(record, Passage) else self._layout(record) for record in batch]
@@ -142,7 +142,7 @@ class RecordEncoder:
         messages = [{"role": role, "content": content} for role, content in chat.turns[: chat.answer_turns[-1] + 1]]
         ids = _apply_template(self.tokenizer, messages)
         scored = np.zeros(len(ids), bool)
-        closing = {id for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        closing = {number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         for index in chat.answer_turns:
             asked = _apply_template(self.tokenizer, messages[:index], add_generation_prompt=True) if index else []
             answered = _apply_template(self.tokenizer, messages[: index + 1])
@@ -151,7 +151,7 @@ class RecordEncoder:
                 raise RuqLMError("the chat template rewrites earlier turns, so answers can't be told from prompts")
             scored[start : max((i + 1 for i in range(start, end) if ids[i] in closing), default=end)] = True
         pairs = list(zip(ids, scored.tolist(), strict=True))[: np.flatnonzero(scored)[-1] + 1]
-        return [(_packed(id for id, _ in run), flag) for flag, run in groupby(pairs, key=lambda pair: pair[1])]
+        return [(_packed(token for token, _ in run), flag) for flag, run in groupby(pairs, key=lambda pair: pair[1])]
 
 
 def _apply_template(

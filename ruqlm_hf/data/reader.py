@@ -42,7 +42,7 @@ class _Wanted:
             return self.field
         if self.field is None:
             field = evident_field(sample)
-            if field is not None and len(sample[0]) > 1:
+            if field is not None and list(sample[0]) != ["1"]:  # all but a lone column with no header
                 logger.info(f"{name}: reading the field {field!r}; --text-field chooses another")
             return field
         if self.everywhere or not named_extractor(tuple(sample[0]), None):

@@ -32,7 +32,7 @@ _NAME = re.compile(r"(?!\d)(?=.*[^\W\d_])[^\n,;\t!?؟،]{0,39}[^\n,;\t!?؟،.]")
 
 
 class _Header(NamedTuple):
-    """One reading of a table's top. Of two readings, the greater is the likelier."""
+    """One reading of a table's top, with the strongest evidence first."""
 
     known: bool  # its names say where the text is
     named: bool  # its cells look like names
@@ -77,9 +77,8 @@ def xlsx_sheets(path: Path, text_field: str | None) -> Iterator[tuple[str, Rows]
                 if sheet in chosen:
                     yield name, _records(_cells(sheet, path), header, f"{name}, row", ragged=True)
                 else:
-                    logger.warning(
-                        f"{name}: skipped, as it {'has no text column' if sheet in visible else 'is hidden'}"
-                    )
+                    reason = "has no text column" if sheet in visible else "is hidden"
+                    logger.warning(f"{name}: skipped, as it {reason}")
 
 
 def parquet_rows(path: Path) -> Rows:
