@@ -160,10 +160,9 @@ def _for_prompts(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
 
 
 def _open_with(backend: Tokenizer, ids: list[int]) -> None:
-    opening = {"id": "start", "ids": ids, "tokens": [backend.id_to_token(token) for token in ids]}
-    start = ["start"] if ids else []
+    start = [str(backend.id_to_token(token)) for token in ids]  # transformers.js reads these names as the tokens
     backend.post_processor = processors.TemplateProcessing(
-        single=[*start, "$A"], pair=[*start, "$A", "$B:1"], special_tokens=[opening] if ids else []
+        single=[*start, "$A"], pair=[*start, "$A", "$B:1"], special_tokens=list(zip(start, ids, strict=True))
     )
 
 

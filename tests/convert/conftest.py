@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import ruqlm_hf
 from ruqlm_hf.data.stories import sample_stories
@@ -67,6 +68,28 @@ def saved(tmp_path):
 
 
 @pytest.fixture(scope="session")
+def third_party():
+    """Gives a bare tokenizer as a training script leaves it, closing every text with the EOS."""
+
+    def train(specials=("<s>", "<pad>", "</s>", "<unk>"), prefix_space=True):
+        backend = Tokenizer(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+        backend.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        trainer = trainers.BpeTrainer(
+            vocab_size=320, special_tokens=list(specials), initial_alphabet=alphabet, show_progress=False
+        )
+        backend.train_from_iterator(sample_stories(10), trainer)
+        if "<s>" in specials:
+            backend.post_processor = processors.TemplateProcessing(
+                "<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 2)]
+            )
+        return backend
+
+    return train
+
+
+@pytest.fixture(scope="session")
 def wide_tokenizer():
     """Has merges across vowel marks, digits and emoji, so a different splitting gives different ids."""
     return train_tokenizer([*sample_stories(300), *TEXTS * 20], vocab_size=1024)
@@ -75,10 +98,10 @@ def wide_tokenizer():
 @pytest.fixture(scope="session")
 def storyteller(wide_tokenizer):
     """Gives a small model, grouped-query if RuqLM, trained until it writes whole Arabic words."""
-    models = {}
+    trained = {}
 
     def train(arch):
-        if arch not in models:
+        if arch not in trained:
             torch.manual_seed(0)
             shape = dict(vocab_size=len(wide_tokenizer), d_model=64, n_layers=2, n_heads=4, ffn_dim=128, ctx_len=64)
             model = (
@@ -93,8 +116,8 @@ def storyteller(wide_tokenizer):
                 model(rows, labels=rows).loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()
-            models[arch] = model.eval()
-        return models[arch]
+            trained[arch] = model.eval()
+        return trained[arch]
 
     return train
 

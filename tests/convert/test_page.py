@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ruqlm_hf import export_model
+from ruqlm_hf.convert.tokenizer import read_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -40,9 +41,9 @@ def visit(browser, program, storyteller, wide_tokenizer, tmp_path, monkeypatch):
     page.set_default_timeout(300_000)
     page.on("request", lambda request: requests.append(request.url))
 
-    def open_page(arch="ruqlm", **options):
-        options = {"with_runtime": True, "force": True} | options
-        export_model(storyteller(arch), "onnx", tmp_path / "my model", tokenizer=wide_tokenizer, **options)
+    def open_page(arch="ruqlm", model=None, **options):
+        options = {"with_runtime": True, "tokenizer": wide_tokenizer} | options
+        export_model(model or storyteller(arch), "onnx", tmp_path / "my model", **options)
         page.goto(home)
         page.locator("#status:not(:has-text('Loading'))").wait_for()
         return page
@@ -66,8 +67,8 @@ def write(page, prompt, tokens):
 
 
 def greedy(model, tokenizer, prompt, tokens):
-    ids = tokenizer(prompt, split_special_tokens=True, return_tensors="pt").input_ids
-    written = model.generate(ids, do_sample=False, max_new_tokens=tokens)[0, ids.shape[1] :]
+    inputs = tokenizer(prompt, split_special_tokens=True, return_tensors="pt")
+    written = model.generate(**inputs, do_sample=False, max_new_tokens=tokens)[0, inputs.input_ids.shape[1] :]
     return prompt + tokenizer.decode(written, skip_special_tokens=True)
 
 
@@ -75,6 +76,13 @@ def test_the_greedy_text_is_pythons_within_and_past_the_context(visit, storytell
     page = visit(arch)
     for prompt, tokens in [(PROMPT, 90), ("", 20), (" ".join(texts[:4]), 8), *((text.strip(), 8) for text in texts)]:
         assert write(page, prompt, tokens) == greedy(storyteller(arch), wide_tokenizer, prompt, tokens)
+
+
+def test_a_third_partys_tokenizer_works_too(visit, third_party, tiny_model, tmp_path):
+    third_party().save(str(tmp_path / "tokenizer.json"))
+    model, tokenizer = tiny_model("ruqlm", vocab_size=320), read_tokenizer(tmp_path)
+    page = visit(model=model, tokenizer=tokenizer)
+    assert write(page, PROMPT, 12) == greedy(model, tokenizer, PROMPT, 12)
 
 
 def test_arabic_runs_right_to_left_at_a_phones_width(visit):

@@ -4,30 +4,14 @@ import json
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer, pipeline
 
 from ruqlm_hf import RuqLMError, convert_checkpoint, export_model, load_model
 from ruqlm_hf.convert.native import to_native
-from ruqlm_hf.data.stories import sample_stories
 from ruqlm_hf.data.tokenizer import save_tokenizer
 
 PROMPT = "كان هناك أرنب"
-
-
-def third_party(specials=("<s>", "<pad>", "</s>", "<unk>"), prefix_space=True):
-    """As a training script leaves it: every text is closed with the EOS, padded and truncated."""
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
-    backend.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=320, special_tokens=list(specials), initial_alphabet=alphabet, show_progress=False
-    )
-    backend.train_from_iterator(sample_stories(10), trainer)
-    if "<s>" in specials:
-        backend.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 2)])
-    return backend
 
 
 @pytest.fixture
@@ -44,7 +28,7 @@ def checkpoint(tiny_model, tmp_path):
         {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "add_bos_token": True, "add_eos_token": True},
     ],
 )
-def test_a_template_that_ends_prompts_does_not_spoil_generation(checkpoint, tmp_path, settings):
+def test_a_template_that_ends_prompts_does_not_spoil_generation(third_party, checkpoint, tmp_path, settings):
     original = third_party()
     ids = original.encode(PROMPT).ids
     original.enable_padding(length=30, pad_id=1, pad_token="<pad>")
@@ -65,7 +49,7 @@ def test_a_template_that_ends_prompts_does_not_spoil_generation(checkpoint, tmp_
 
 
 @pytest.mark.parametrize("named", ["bpe-vocab.json", "bpe-merges.txt", "."])
-def test_a_vocab_and_merges_pair_keeps_its_ids(cli, checkpoint, tmp_path, texts, named):
+def test_a_vocab_and_merges_pair_keeps_its_ids(third_party, cli, checkpoint, tmp_path, texts, named):
     original = third_party(("<|endoftext|>", "<|sep|>"), prefix_space=False)
     original.model.save(str(tmp_path), "bpe")
     merges = tmp_path / "bpe-merges.txt"
@@ -79,7 +63,7 @@ def test_a_vocab_and_merges_pair_keeps_its_ids(cli, checkpoint, tmp_path, texts,
     assert (len(converted), converted.pad_token, converted.bos_token) == (320, None, None)
 
 
-def test_a_merges_file_that_is_cut_short_is_refused(checkpoint, tmp_path):
+def test_a_merges_file_that_is_cut_short_is_refused(third_party, checkpoint, tmp_path):
     third_party().model.save(str(checkpoint.parent))
     merges = checkpoint.with_name("merges.txt")
     merges.write_bytes(b"".join(merges.read_bytes().splitlines(keepends=True)[:-20]))
@@ -87,7 +71,7 @@ def test_a_merges_file_that_is_cut_short_is_refused(checkpoint, tmp_path):
         convert_checkpoint(checkpoint, tmp_path / "out")
 
 
-def test_our_role_tokens_bring_the_chat_template(checkpoint, tmp_path):
+def test_our_role_tokens_bring_the_chat_template(third_party, checkpoint, tmp_path):
     third_party(("<s>", "<pad>", "</s>", "<|user|>", "<|assistant|>")).save(str(checkpoint.with_name("tokenizer.json")))
     convert_checkpoint(checkpoint, tmp_path / "out")
     chat = AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(
@@ -114,14 +98,14 @@ def test_the_size_is_checked_against_the_models(cli, checkpoint, tokenizer, tiny
         ("tokenizer.json", None, "no end token of a usual name"),
     ],
 )
-def test_an_unusable_tokenizer_is_refused(checkpoint, tmp_path, file, content, message):
+def test_an_unusable_tokenizer_is_refused(third_party, checkpoint, tmp_path, file, content, message):
     (tmp_path / file).write_text(content or third_party(["<stop>"]).to_str(), encoding="utf-8")
     with pytest.raises(RuqLMError, match=message):
         convert_checkpoint(checkpoint, tmp_path / "out", tokenizer=tmp_path / file)
     assert not (tmp_path / "out").exists()
 
 
-def test_the_advice_on_an_unusual_end_token_works(checkpoint, tmp_path):
+def test_the_advice_on_an_unusual_end_token_works(third_party, checkpoint, tmp_path):
     third_party(["<go>", "<stop>"]).save(str(checkpoint.with_name("tokenizer.json")))
     checkpoint.with_name("tokenizer_config.json").write_text('{"eos_token": "<stop>"}')
     assert convert_checkpoint(checkpoint, tmp_path / "out").generation_config.eos_token_id == 1
