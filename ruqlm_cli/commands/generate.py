@@ -1,5 +1,6 @@
 """`ruqlm generate`."""
 
+import io
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -72,6 +73,8 @@ def _stream(write: Callable[..., str], opening: str = "") -> str:
 def _user_turns(first: str) -> Iterator[str]:
     if first:
         yield first
+    if isinstance(sys.stdin, io.TextIOWrapper):  # bytes that are no text are refused later, with a message
+        sys.stdin.reconfigure(encoding=None if sys.stdin.isatty() else "utf-8", errors="surrogateescape")
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)

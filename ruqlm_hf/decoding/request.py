@@ -193,8 +193,8 @@ def _check_cache(cache: Cache, weights: Weights, prompt: np.ndarray, max_length:
     plain = type(cache) in (DynamicCache, StaticCache) and not cache.offloading
     if not plain or any(type(layer) not in (DynamicLayer, StaticLayer) for layer in cache.layers):
         raise Unsupported(f"it does not fill a {type(cache).__name__} of this kind")
-    if 0 <= cache.get_max_length() < min(max_length - 1, config.max_position_embeddings + prompt.shape[1]):
-        raise Unsupported("the cache may be too short")
+    if any(0 <= layer.get_max_length() < min(max_length - 1, config.max_position_embeddings) for layer in cache.layers):
+        raise Unsupported("the cache is too short")
     shape = (len(prompt), config.num_key_value_heads, config.head_dim)
     fits = past < prompt.shape[1] and len(cache.layers) == config.num_hidden_layers
     if past and not (fits and all(_holds(layer, past, shape) for layer in cache.layers)):

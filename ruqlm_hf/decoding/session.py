@@ -36,9 +36,10 @@ else:
     _YIELD = ctypes.CDLL(None).sched_yield
 
 
-def _thread_count() -> int:
+def _thread_count(work: int) -> int:
+    """What torch allows, and no more than a pass of this many multiplications keeps busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(torch.get_num_threads(), cores, threads.MAX_THREADS)
+    return min(torch.get_num_threads(), cores, 2 + work // 1_000_000, threads.MAX_THREADS)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ class Session:
         config, (batch, self.width) = weights.config, request.prompt.shape
         self._context = config.max_position_embeddings
         self._advance = _Native(loop.advance())
-        self._helpers: list[threading.Thread | None] = [None] * (_thread_count() - 1)
+        size = weights.head.numel() + 4 * len(weights.layers) * weights.layers[0].up.numel()
+        helpers = _thread_count(size * max(batch, self.width // 16)) - 1
+        self._helpers: list[threading.Thread | None] = [None] * helpers
         self._mailboxes = aligned((len(self._helpers) + 2, threads.MAILBOX // 8), np.int64)
         self._mailboxes[:] = 0
         self._mailboxes[0, 1] = ctypes.cast(_YIELD, ctypes.c_void_p).value

@@ -40,7 +40,7 @@ def ids():
 @pytest.fixture(scope="session")
 def threads():
     """Has the kernel use a number of threads, whatever the machine has."""
-    return lambda count: mock.patch("ruqlm_hf.decoding.session._thread_count", lambda: count)
+    return lambda count: mock.patch("ruqlm_hf.decoding.session._thread_count", lambda work: count)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ruqlm_base.terminal import printable
 from ruqlm_hf import RuqLMError, load_model
 from ruqlm_hf.data.tokenizer import load_tokenizer
 from ruqlm_hf.decoding.text import generate_text
@@ -91,8 +92,8 @@ def test_a_seed_repeats_a_story_that_ends_by_itself(cli, trained, flags):
 
 def test_a_long_prompt_keeps_its_end_with_a_note(cli, folder, babbler, tokenizer):
     prompt = "كان يا ما كان " * 30 + "في الغابة"
-    result = cli("generate", folder, prompt, "--temperature", 0, "--max-new-tokens", 1)
-    assert result.out == prompt + greedy(babbler, tokenizer, tokenizer.encode(prompt)[-32:], 1) + "\n"
+    result = cli("generate", folder, prompt, "--temperature", 0, "--max-new-tokens", 5)
+    assert result.out == prompt + printable(greedy(babbler, tokenizer, tokenizer.encode(prompt)[-32:], 5)) + "\n"
     assert "only its end" in result.err
 
 
@@ -110,6 +111,13 @@ def test_a_chat_remembers_its_turns(cli, folder, monkeypatch):
     assert [len(turns) for turns in asked] == [1, 3, 5]
     assert asked[2][::2] == ["أول", "ثان", "ثالث"]
     assert asked[2][1] == asked[1][1] != "."
+
+
+def test_a_chat_message_that_is_not_utf8_gets_one_line(cli, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("كان".encode("cp1256")), encoding="utf-8"))
+    result = cli("generate", folder, "--chat")
+    assert (result.code, result.out) == (1, "")
+    assert "UTF-8" in result.err
 
 
 def test_a_chat_is_written_in_the_template_and_typed_tokens_stay_text(babbler, tokenizer):

@@ -35,7 +35,7 @@ def test_threads_generate_from_one_model_at_once(large, kernel, ids, threads):
         assert list(outputs) == expected
 
 
-def test_torchs_thread_count_is_respected_and_helpers_end(large, kernel, ids, monkeypatch):
+def test_torchs_thread_count_is_respected(large, kernel, ids, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     for helper in helpers():
         helper.join()

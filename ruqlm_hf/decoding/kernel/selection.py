@@ -69,6 +69,7 @@ def contenders(values: int, margins: int, slack: float, size: int, top: int, ind
         lanes = lanes_not_below(_bounds(values, margins, slack, at, size), floor)
         lanes |= lanes_not_below(_bounds(values, margins, slack, at + WIDE, size), floor) << WIDE
         while lanes:
-            ints(indices)[count] = index = at + lowest_bit(lanes)
-            count, lanes = count + (index < size), lanes & (lanes - 1)
+            lane = lowest_bit(lanes)
+            ints(indices)[count] = at + lane
+            count, lanes = count + (at + lane < size), lanes ^ 1 << lane
     return count
