@@ -59,7 +59,7 @@ def trainer_for(model, task, tokenizer, settings, **options):
 )
 @pytest.mark.parametrize(
     ("batch", "accumulated", "side"),
-    [(4, 1, "right"), (1, 4, "right"), pytest.param(2, 2, "left", marks=pytest.mark.slow)],
+    [(4, 1, "right"), (1, 4, "right"), (2, 2, "left")],
 )
 def test_however_it_is_batched_a_step_has_the_plain_mean_loss_and_its_gradient(
     arch, tiny_model, tokenizer, settings, monkeypatch, task, smoothing, batch, accumulated, side
