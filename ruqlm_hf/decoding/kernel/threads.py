@@ -13,12 +13,13 @@ from .compiler import entry, helper
 from .memory import atomic_add, atomic_read, atomic_replace, atomic_write, invoke, longs, op_at, pause, share, slot_at
 from .records import EVERY_SLOT, LAST_TOKENS, STATE
 
-# A mailbox holds the latest job, and running counts of the parts taken and done. Each has a pair of cache lines, so
-# that the count taken stays with its own thread. Before the first lie the flag that ends the helpers, and the address
-# of the system's yield.
-MAILBOX, _TAKEN, _DONE = 384, 128, 256
-_SPINS = 64  # before each yield
-_PATIENCE = 2000  # yields with no work, a few milliseconds, after which a helper ends
+# A mailbox holds the latest job, running counts of the parts taken and done, and whether its thread missed the last
+# job. Each has a pair of cache lines, so that none moves between cores for another's sake. Before the first mailbox
+# lie the flag that ends the helpers, and the address of the system's yield.
+MAILBOX, _TAKEN, _DONE, _ABSENT = 512, 128, 256, 384
+_SPINS = 128  # before an idle helper yields, and before the caller looks for parts that nobody took
+_CALLER_SPINS = 4096  # before the caller yields: on a busy machine, that stops all progress for a time slice
+_PATIENCE = 1000  # yields with no work, a few milliseconds, after which a helper ends
 _THREAD_COST = 1000  # the least work, in the nanoseconds of `Op.cost`, that pays for another thread
 _PART_COST = 40_000  # a longer share is cut up, so that a slow core can be relieved
 # A job is one word. From the top: first operation (15 bits), threads (8), parts each (4), by slots (1), and the
@@ -74,9 +75,9 @@ def _empty(state: Any, owner: int, thread: int) -> int:
 
 
 @helper
-def _relax(state: Any, spins: int) -> None:
+def _relax(state: Any, spins: int, period: int) -> None:
     pause()
-    if spins % _SPINS == 0:
+    if spins % period == 0:
         invoke(longs(state.mailboxes)[1])
 
 
@@ -89,11 +90,14 @@ def _share_out(state: Any, start: int, by_slots: bool, threads: int, each: int) 
     _empty(state, 0, 0)
     for owner in range(threads):
         mailbox, spins = state.mailboxes + (owner + 1) * MAILBOX, 0
+        absent = longs(mailbox + _ABSENT)
+        if absent[0]:
+            absent[0] = _empty(state, owner, 0) == each
         while atomic_read(mailbox + _DONE) < atomic_read(mailbox) & _COUNT:
             spins += 1
-            if spins == _SPINS - 1:
-                _empty(state, owner, 0)
-            _relax(state, spins)
+            if spins == _SPINS:
+                absent[0] = _empty(state, owner, 0) == each
+            _relax(state, spins, _CALLER_SPINS)
 
 
 @helper
@@ -131,4 +135,4 @@ def serve(state: Any, thread: int) -> None:
         if worked > 1:  # a long job, in which the neighbour may lag
             _empty(state, thread - 1, thread)
         spins = 1 if worked else spins + 1
-        _relax(state, spins)
+        _relax(state, spins, _SPINS)
