@@ -1,5 +1,6 @@
 """Fixtures that the whole suite shares."""
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -29,6 +30,12 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RUQLM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_collections():
+    """Each run of Trainer collects garbage, and would spend most of its time on the imported libraries' objects."""
+    gc.freeze()
 
 
 @pytest.fixture(params=list(GOLDEN_ARGS))

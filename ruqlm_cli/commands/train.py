@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -53,9 +53,9 @@ def command(
     from ruqlm_hf.training.processes import is_first_process
     from ruqlm_hf.training.run import train_model
 
-    flags = {"strip_diacritics": strip_diacritics or None, "lora": lora or None}
+    given: dict[str, Any] = invocation.params | {"strip_diacritics": strip_diacritics or None, "lora": lora or None}
     try:
-        result = train_model(**invocation.params | flags | {"data": data, "validation": validation})
+        result = train_model(**given)
     except Interrupted as stop:
         if is_first_process():
             words = [word for word in invocation.obj if word not in ("--force", "--resume")]

@@ -38,10 +38,11 @@ def start_id(tokenizer: PreTrainedTokenizerFast) -> int:
 
 
 def encode_prompt(tokenizer: PreTrainedTokenizerFast, text: str) -> list[int]:
-    """The start token and the text, in which a typed `</s>` is only text."""
+    """The text, in which a typed `</s>` is only text. It opens as in `pipeline`, but is never empty or closed."""
     _check_unicode(text)
     ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-    return [start_id(tokenizer), *ids]
+    opens = not ids or tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    return [start_id(tokenizer)] * opens + ids
 
 
 def encode_chat(tokenizer: PreTrainedTokenizerFast, messages: Sequence[Mapping[str, str]]) -> list[int]:

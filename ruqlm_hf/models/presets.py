@@ -9,7 +9,7 @@ def _ruqlm(width: int, layers: int, heads: int) -> tuple[type[DecoderConfig], di
     return RuqLMConfig, {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
 
 
-PRESETS = {
+PRESETS: dict[str, tuple[type[DecoderConfig], dict[str, int]]] = {
     "ruq-0.7m": _ruqlm(64, 4, 2),
     "ruq-2m": _ruqlm(128, 4, 2),
     "ruq-5m": _ruqlm(256, 4, 4),

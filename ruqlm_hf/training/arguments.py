@@ -16,6 +16,7 @@ from .recipe import DECAY_SHARE, choose_batch_tokens, choose_recipe, starting_po
 _UNTIL_FILLED = {
     "learning_rate": 5e-5,
     "weight_decay": 0.0,
+    "adam_beta1": 0.9,
     "warmup_steps": 0,
     "lr_scheduler_type": "linear",
     "per_device_train_batch_size": 8,
@@ -31,10 +32,11 @@ class RuqLMTrainingArguments(TrainingArguments):
     """A setting that is given is used as given. `None` means that the recipe chooses."""
 
     learning_rate: float | None = _setting("The peak rate. With Muon, that of the blocks' matrices.")
-    embedding_learning_rate: float | None = _setting("With Muon, AdamW's peak rate for the other weights.")
+    embedding_learning_rate: float | None = _setting("With Muon, AdamW's peak rate for embeddings and heads.")
     muon: bool | None = _setting("Train the blocks' matrices with Muon. On, unless `optim` is given.")
     optim: str | None = _setting("One of transformers' optimizers, in place of Muon.")
     weight_decay: float | None = _setting("With Muon, that of the blocks' matrices.")
+    adam_beta1: float | None = _setting("AdamW's momentum.")
     warmup_steps: float | None = _setting("Steps of warm-up, or their share of the run.")
     lr_scheduler_type: str | None = _setting("By default the rate holds, then falls linearly to 0.")
     per_device_train_batch_size: int | None = _setting("Rows a step on each device.")
@@ -58,8 +60,12 @@ class RuqLMTrainingArguments(TrainingArguments):
             self.bf16, self.fp16 = dtype == torch.bfloat16, dtype == torch.float16 and self.fp16 is None
         self.bf16, self.fp16 = bool(self.bf16), bool(self.fp16)
         self._unset = {name: value for name, value in _UNTIL_FILLED.items() if getattr(self, name) is None}
-        vars(self).update(self._unset)
+        self._set(self._unset)
         super().__post_init__()
+
+    def _set(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
 
     def filled(self, model: PreTrainedModel, rows: int | None, row_tokens: int) -> "RuqLMTrainingArguments":
         """A copy with the recipe's values, for a dataset of `rows` rows (None for a stream)."""
@@ -85,9 +91,10 @@ class RuqLMTrainingArguments(TrainingArguments):
     ) -> "RuqLMTrainingArguments":
         start, config = starting_point(model), model.config
         recipe = choose_recipe(config.hidden_size, tokens, batch_tokens, passes, start, bool(self.muon))
-        vars(self).update({name: value for name, value in asdict(recipe).items() if name in unset})
+        self._set({name: value for name, value in asdict(recipe).items() if name in unset})
         if self.embedding_learning_rate is None:  # a given rate moves both
-            self.embedding_learning_rate = recipe.embedding_learning_rate * self.learning_rate / recipe.learning_rate
+            share = (self.learning_rate or 0) / recipe.learning_rate
+            self.embedding_learning_rate = share * recipe.embedding_learning_rate
         self.decay_share = DECAY_SHARE if "lr_scheduler_type" in unset else None
         if self.compile_blocks is None:
             dtype = torch.bfloat16 if self.bf16 else torch.float32

@@ -1,6 +1,7 @@
 """Score a model on text: every token of every document, exactly once."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +58,7 @@ def evaluate_model(
     A document longer than the context is read in windows `stride` tokens apart, by default a whole context. A smaller
     stride gives each token more context, and takes longer.
     """
-    if not isinstance(model, torch.nn.Module):
+    if isinstance(model, (str, os.PathLike)):
         tokenizer = tokenizer or load_tokenizer(model)
         model = load_model(model, device)
     elif tokenizer is None:

@@ -16,11 +16,11 @@ Curve = list[dict[str, Any]]
 
 
 def short_count(number: float) -> str:
-    """1,234,567 as 1.2M."""
+    """1,234,567 as 1.23M."""
     size, unit = next(
         (size, unit) for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if number >= size or not unit
     )
-    return f"{number / size:.1f}".removesuffix(".0") + unit
+    return f"{float(f'{number / size:.3g}'):g}{unit}"
 
 
 def short_time(seconds: float) -> str:

@@ -17,6 +17,7 @@ class Recipe:
     learning_rate: float  # of the blocks' matrices
     embedding_learning_rate: float  # of the rest, beside Muon
     weight_decay: float
+    adam_beta1: float = 0.9
     warmup_steps: float = WARMUP_SHARE
 
 
@@ -35,7 +36,7 @@ def choose_recipe(width: int, tokens: float, batch_tokens: int, passes: float, s
         rate = embedding_rate = 0.003 * (64 / width) ** 0.45
     if start == "trained":
         return Recipe(rate / 5, embedding_rate / 5, 0.0)
-    return Recipe(rate, embedding_rate, 0.05)
+    return Recipe(rate, embedding_rate, 0.05, 0.7 if muon else 0.9)
 
 
 def choose_dropout(parameters: int, corpus_tokens: int, passes: float) -> float:

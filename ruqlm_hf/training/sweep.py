@@ -129,7 +129,7 @@ def _begin(folder: Path, corpus: Corpus, settings: Settings, names: list[str], d
 
 def _measure(name: str, result: TrainResult) -> dict[str, Any]:
     model, tokenizer = load_model(result.folder), load_tokenizer(result.folder)
-    plain = {"temperature": 0.8, "top_k": 50, "max_new_tokens": _SAMPLE_TOKENS}  # alike for both architectures
+    plain: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "max_new_tokens": _SAMPLE_TOKENS}  # alike for both architectures
     samples = [generate_text(model, tokenizer, seed=seed, **plain) for seed in range(_SAMPLES)]
     return {
         "preset": name,

@@ -28,6 +28,11 @@ _PER_TOKEN = {"input_ids", "attention_mask", "position_ids", "labels", "shift_la
 class RuqLMTrainer(Trainer):
     """Takes the arguments of `Trainer`. Plain `TrainingArguments` are honoured as given; none means our recipe."""
 
+    args: Any
+    control: Any
+    optimizer: Any
+    lr_scheduler: Any
+
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **kwargs: Any) -> None:
         super().__init__(model, args or RuqLMTrainingArguments(), *others, **kwargs)
         self._ours = isinstance(self.args, RuqLMTrainingArguments)
@@ -44,14 +49,14 @@ class RuqLMTrainer(Trainer):
         if self._muon and self.optimizer is None:
             args = self.args
             matrices, embeddings, vectors = split_parameters(self.model if model is None else model)
-            other = {"lr": args.embedding_learning_rate, "fused": args.device.type in ("cpu", "cuda")}
+            fused = args.device.type in ("cpu", "cuda")
             groups = [
                 {"params": matrices, "muon": True, "lr": args.learning_rate, "weight_decay": args.weight_decay},
-                {"params": embeddings, **other},
-                {"params": vectors, **other},
+                {"params": embeddings, "lr": args.embedding_learning_rate, "fused": fused},
+                {"params": vectors, "lr": args.learning_rate / 2, "fused": fused},
             ]
             groups = [group for group in groups if group["params"]]
-            self.optimizer = Muon(groups, 0.95, (args.adam_beta1, args.adam_beta2), args.adam_epsilon)
+            self.optimizer = Muon(groups, 0.9, (args.adam_beta1, args.adam_beta2), args.adam_epsilon)
         return super().create_optimizer(model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:

@@ -20,11 +20,12 @@ def any_tokenizer(request, tokenizer, foreign):
     return foreign.get(request.param, tokenizer)
 
 
-def test_a_prompt_has_one_start_token_and_no_other_special_token(any_tokenizer):
+def test_a_prompt_opens_as_its_tokenizer_does_and_has_no_other_special_token(any_tokenizer):
     start = any_tokenizer.convert_tokens_to_ids(any_tokenizer.bos_token or any_tokenizer.eos_token)
     text = " a </s> <s> <|endoftext|> <|im_end|> <|user|>"
-    first, *rest = encode_prompt(any_tokenizer, text)
-    assert first == start
+    ids, opens = encode_prompt(any_tokenizer, text), any_tokenizer.encode("a")[0] == start
+    assert (ids[0] == start) == opens
+    rest = ids[opens:]
     assert not set(rest) & set(any_tokenizer.all_special_ids)
     assert any_tokenizer.decode(rest) == text
     assert encode_prompt(any_tokenizer, "") == [start]
@@ -54,9 +55,9 @@ def test_a_chat_needs_a_template(foreign, write):
 def test_documents_encode_as_one_call_would_however_long(any_tokenizer, write):
     texts = ["a </s> b", ".\n\n  ".join(sample_stories(100)), *sample_stories(300)]
     documents = list(encode_documents(any_tokenizer, write("a.jsonl", texts)))
-    end = any_tokenizer.eos_token_id
+    end, as_text = any_tokenizer.eos_token_id, {"add_special_tokens": False, "split_special_tokens": True}
     assert [document.ids.tolist() for document in documents] == [
-        [*encode_prompt(any_tokenizer, text), end] for text in texts
+        [*encode_prompt(any_tokenizer, ""), *any_tokenizer.encode(text, **as_text), end] for text in texts
     ]
     assert [(document.bytes, document.scored) for document in documents] == [
         (len(text.encode()), None) for text in texts

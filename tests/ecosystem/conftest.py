@@ -1,7 +1,5 @@
 """What the tests of other libraries' trainers share."""
 
-import gc
-
 import datasets
 import huggingface_hub
 import pytest
@@ -12,14 +10,6 @@ def _offline(monkeypatch):
     """TRL reports each trainer that it builds."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_collections():
-    """Each run of Trainer collects garbage, and would spend most of its time on the imported libraries' objects."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_the_command_says_what_it_chose_and_reports_the_saved_models_loss(cli, s
     out = tmp_path / "model"
     done = cli("train", stories, "--validation", tmp_path / "held.jsonl", "--tokens", "2k", "--out", out)
     assert done.code == 0
-    assert re.search(r"ruq-0.7m.*Plan: 2k tokens.*about \d+ s.*tokens/s.*left", done.err, re.DOTALL)
+    assert re.search(r"ruq-0.7m.*Plan: 2.05k tokens.*about \d+ s.*tokens/s.*left", done.err, re.DOTALL)
     assert f"Held-out loss: {evaluate_model(out, tmp_path / 'held.jsonl').loss:.3f}" in done.out
     assert "Sample:" in done.out
     assert not [token for token in load_tokenizer(out).get_vocab() if "Zz" in token]
