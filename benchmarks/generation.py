@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,7 +24,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, logging, pipeline
 
-from ruqlm_hf import export_model, load_model, preset, train_tokenizer
+from ruqlm_hf import export_model, load_model, preset, read_documents, train_tokenizer
 from ruqlm_hf.data.stories import sample_stories
 from ruqlm_hf.data.tokenizer import load_tokenizer
 from ruqlm_hf.decoding.text import generate_text
@@ -201,13 +202,42 @@ def start(subjects: list[Subject]) -> None:
     table(f"Seconds for `ruqlm generate` on {s.name}", "first ever | later | kernel off | imports alone", [times])
 
 
+def _score(model: Any, rows: torch.Tensor, int8: bool) -> tuple[float, torch.Tensor]:
+    """Make `generate` write given rows, and return their perplexity and the tokens that it would have chosen."""
+    losses, choices = [], []
+
+    def follow(written: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        wanted = rows[:, written.shape[1]]
+        losses.append(torch.nn.functional.cross_entropy(scores, wanted))
+        choices.append(scores.argmax(-1))
+        return torch.zeros_like(scores).scatter_(1, wanted[:, None], 1.0)
+
+    options = {"max_length": rows.shape[1], "do_sample": False, "eos_token_id": None, "logits_processor": [follow]}
+    model.generate(rows[:, :1], attention_mask=torch.ones(len(rows), 1), int8=int8, **options)
+    return float(torch.stack(losses).mean().exp()), torch.stack(choices)
+
+
+def quality(subjects: list[Subject], text: str) -> None:
+    def row(s: Subject) -> list[Any]:
+        width = min(256, s.model.config.max_position_embeddings)
+        ids = s.tokenizer.encode("\n".join(islice(read_documents(text), 2000))[:200_000])[: 64 * width]
+        rows = torch.tensor(ids[: len(ids) // width * width]).view(-1, width)
+        (exact, first), (rounded, second) = _score(s.model, rows, False), _score(s.model, rows, True)
+        agreement = float((first == second).float().mean())
+        return [s.name, f"{rows.numel():,}", f"{exact:.2f}", f"{rounded / exact - 1:+.2%}", f"{agreement:.1%}"]
+
+    header = "Model | Tokens | fp32 perplexity | int8 | same likeliest token"
+    table("What int8 costs", header, (row(s) for s in subjects if s.name not in PRESETS))
+
+
 def main() -> None:
     tables = {each.__name__: each for each in (speed, bandwidth, latency, batches, windows, features, start)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--llama-cpp", type=Path, help="the folder of a llama-bench that was built for this CPU")
     models = [*SIZES, "nano-1m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
     parser.add_argument("--models", nargs="+", default=models, help="presets, folders or Hub ids")
-    parser.add_argument("--tables", nargs="+", default=list(tables), choices=list(tables))
+    parser.add_argument("--tables", nargs="*", default=list(tables), choices=list(tables))
+    parser.add_argument("--text", help="a corpus on which to compare int8 with fp32, for the trained models")
     arguments = parser.parse_args()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -216,6 +246,8 @@ def main() -> None:
         print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
         for name in arguments.tables:
             tables[name](subjects)
+        if arguments.text:
+            quality(subjects, arguments.text)
 
 
 if __name__ == "__main__":
