@@ -28,7 +28,7 @@ from ruqlm_hf import export_model, load_model, preset, read_documents, train_tok
 from ruqlm_hf.data.stories import sample_stories
 from ruqlm_hf.data.tokenizer import load_tokenizer
 from ruqlm_hf.decoding.text import generate_text
-from ruqlm_hf.models.presets import PRESETS
+from ruqlm_hf.presets import PRESETS
 
 PROMPT, NEW = 8, 256
 SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.8, "top_k": 50, "eos_token_id": None}

@@ -16,8 +16,8 @@ from .models import (
     RuqLMForSequenceClassification,
     RuqLMForTokenClassification,
     RuqLMModel,
-    preset,
 )
+from .presets import preset
 from .registration import register
 
 if TYPE_CHECKING:

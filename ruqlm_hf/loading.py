@@ -15,7 +15,7 @@ from ruqlm_base.outputs import recover
 from ruqlm_base.sources import Source, check_source, is_hub_id
 
 from .models.configuration import DecoderConfig
-from .models.presets import count_parameters
+from .presets import count_parameters
 
 _BYTES_PER_LAYER = 100_000  # what a block's Python objects take, however narrow it is
 _QUICK_TO_BUILD = 50_000_000  # parameters; transformers builds a model whole before it tells what the file lacks

@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from ruqlm_base.outputs import check_folder
+from ruqlm_base.presets import check_presets
+
 from .. import options
 from ..console import note, show
 
@@ -28,14 +31,18 @@ def command(
     force: options.Force = False,
 ) -> None:
     """Train several sizes on one tokenizer, split and budget, and compare them."""
+    names = [name.strip() for name in presets.split(",")] if presets else []
+    check_presets(*names)
+    if not (out / "sweep.json").exists():
+        check_folder(out, force=True)
     from ruqlm_hf.training.loop import Interrupted
     from ruqlm_hf.training.sweep import markdown_table, run_sweep
 
     try:
         results = run_sweep(
-            data,
+            data or None,
             out,
-            presets=[name.strip() for name in presets.split(",")] if presets else None,
+            presets=names,
             tokens=tokens,
             vocab_size=vocab_size,
             strip_diacritics=strip_diacritics or None,

@@ -1,12 +1,14 @@
 """`ruqlm train`."""
 
 import shlex
+import signal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from ruqlm_base.outputs import check_folder
+from ruqlm_base.presets import PRESETS, check_presets
 
 from .. import options
 from ..console import note, show
@@ -17,9 +19,7 @@ def command(
     invocation: typer.Context,
     out: Annotated[Path, typer.Option(help="The model folder to write.")],
     data: options.Corpus = None,
-    preset: Annotated[
-        str | None, typer.Option(help="ruq-0.7m, ruq-2m, ruq-5m, ruq-14m, ruq-30m or nano-1m. [default: to suit]")
-    ] = None,
+    preset: Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}. [default: to suit]")] = None,
     base: Annotated[
         str | None, typer.Option("--from", help="Fine-tune this model folder or Hub id.", callback=existing)
     ] = None,
@@ -47,20 +47,22 @@ def command(
     force: options.Force = False,
 ) -> None:
     """Turn your text into a tokenizer and a model, or fine-tune a model on it."""
+    check_presets(preset)
     if not (out / "checkpoints").is_dir():
         check_folder(out, force or resume)
-    from ruqlm_hf.training.loop import Interrupted
-    from ruqlm_hf.training.processes import is_first_process
+    from ruqlm_hf.training.processes import is_first_process, process_count
     from ruqlm_hf.training.run import train_model
 
     given: dict[str, Any] = invocation.params | {"strip_diacritics": strip_diacritics or None, "lora": lora or None}
     try:
-        result = train_model(**given)
-    except Interrupted as stop:
-        if is_first_process():
+        result = train_model(**given | {"data": data or None})
+    except KeyboardInterrupt as stop:
+        if is_first_process() and (out / "checkpoints").is_dir():
             words = [word for word in invocation.obj if word not in ("--force", "--resume")]
-            note(f"{stop} To go on:\n  {shlex.join(['ruqlm', *words, '--resume'])}")
-        raise typer.Exit(128 + stop.signal) from None
+            launch = "" if process_count() == 1 else ", give the same launcher -m ruqlm_cli with"
+            again = shlex.join([*["ruqlm"] * (not launch), *words, "--resume"])
+            note(f"{str(stop) or 'Stopped.'} To go on{launch}:\n  {again}")
+        raise typer.Exit(128 + getattr(stop, "signal", signal.SIGINT)) from None
     if is_first_process():
         if result.sample is not None:
             show(f"Sample:\n{result.sample}\n")

@@ -12,7 +12,7 @@ from ruqlm_base.sources import Source, is_hub_id
 from ruqlm_base.terminal import printable
 
 from ..models.configuration import DecoderConfig
-from ..models.presets import count_parameters
+from ..presets import count_parameters
 
 CARD, PLOT = "README.md", "loss.png"
 

@@ -8,7 +8,6 @@ from .modeling_nanoslm import (
     NanoSLMModel,
 )
 from .modeling_ruqlm import RuqLMForCausalLM, RuqLMForSequenceClassification, RuqLMForTokenClassification, RuqLMModel
-from .presets import preset
 
 __all__ = [
     "NanoSLMConfig",
@@ -21,5 +20,4 @@ __all__ = [
     "RuqLMForSequenceClassification",
     "RuqLMForTokenClassification",
     "RuqLMModel",
-    "preset",
 ]

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from transformers.dynamic_module_utils import get_relative_import_files
@@ -24,9 +23,9 @@ def check_room(module: str, folder: str | os.PathLike[str]) -> list[Path]:
 def copy_code(module: str, folder: str | os.PathLike[str]) -> None:
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    for file in check_room(module, folder):
+    files = check_room(module, folder)
+    for file in files:
         shutil.copyfile(file, folder / file.name)
-    if re.fullmatch(r"checkpoint-\d+", folder.name):
-        # Trainer pushes a checkpoint's weights from the folder above it, and would leave their code behind.
-        with suppress(FileExistsError):
-            copy_code(module, folder.parent)
+    # Trainer pushes a checkpoint's weights from the folder above it, and would leave their code behind.
+    if re.fullmatch(r"checkpoint-\d+", folder.name) and not any((folder.parent / f.name).exists() for f in files):
+        copy_code(module, folder.parent)

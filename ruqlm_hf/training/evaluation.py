@@ -59,8 +59,7 @@ def evaluate_model(
     stride gives each token more context, and takes longer.
     """
     if isinstance(model, (str, os.PathLike)):
-        tokenizer = tokenizer or load_tokenizer(model)
-        model = load_model(model, device)
+        model, tokenizer = load_model(model, device), tokenizer or load_tokenizer(model)
     elif tokenizer is None:
         raise RuqLMError("a loaded model needs its tokenizer too; pass tokenizer=")
     elif not is_language_model(model):

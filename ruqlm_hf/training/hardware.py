@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from ..models.configuration import DecoderConfig
-from ..models.presets import count_parameters
+from ..presets import count_parameters
 
 # What training sustains, roughly. They size the default budget and the first estimate of a run's time.
 _CPU_FLOPS = {torch.bfloat16: 2.6e11, torch.float32: 6e10}  # on one core

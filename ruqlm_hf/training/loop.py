@@ -1,12 +1,14 @@
 """The trainer behind `train_model`: a fixed order of rows, held-out checks, and checkpoints that survive a kill."""
 
 import math
+import shutil
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -79,9 +81,15 @@ class RunTrainer(RuqLMTrainer):
 
     def run(self) -> None:
         """Train from the latest checkpoint to the end, and leave the best weights in the model."""
-        with self.stopper.listening():
-            self.train(resume_from_checkpoint=self.folder.latest())
-        if self.stopper.signal and self.state.global_step < self.state.max_steps:
+        latest = self.folder.latest()
+        try:
+            with self.stopper.listening():
+                self.train(resume_from_checkpoint=latest)
+        except (EOFError, UnpicklingError, SafetensorError, RuntimeError, ValueError) as error:
+            if latest is None or self.stopper.stepped or isinstance(error, RuqLMError):
+                raise
+            raise RuqLMError(f"cannot resume from {latest} ({first_line(error)}); start again with --force") from error
+        if self.stopper.signal:
             raise Interrupted(f"Stopped at step {self.state.global_step:,}, and saved.", self.stopper.signal)
         if self.args.should_save:
             self.model.load_state_dict(self.folder.best_weights(), strict=False)
@@ -115,7 +123,9 @@ class RunTrainer(RuqLMTrainer):
             super()._save_checkpoint(model, trial)
             self.accelerator.wait_for_everyone()
             if self.args.should_save:
-                self.folder.keep_saved(f"checkpoint-{self.state.global_step}")
+                name = f"checkpoint-{self.state.global_step}"
+                shutil.copytree(self.folder.tokenizer, self.folder.saving / name, dirs_exist_ok=True)
+                self.folder.keep_saved(name)
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self.folder.saving)
@@ -124,7 +134,7 @@ class RunTrainer(RuqLMTrainer):
         kept = f"; the last good checkpoint is {latest}" if (latest := self.folder.latest()) else ""
         return RuqLMError(
             f"the loss stopped being finite by step {self.state.global_step:,}{kept}; "
-            "start again with a lower --learning-rate and --force"
+            "train again with a lower --learning-rate"
         )
 
 
@@ -143,6 +153,7 @@ class _Stopper(TrainerCallback):
 
     def __init__(self, save_every: float) -> None:
         self.save_every, self.saved_at, self.signal = save_every, time.monotonic(), 0
+        self.stepped = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -167,8 +178,7 @@ class _Stopper(TrainerCallback):
             torch.distributed.all_reduce(flags, torch.distributed.ReduceOp.MAX)
             due, stop = flags.tolist()
             self.signal = self.signal or stop
-        # The last step is never saved: a finished state would resume with nothing to do and no final check.
-        control.should_save = bool(due or stop) and state.global_step < state.max_steps
+        control.should_save, self.stepped = bool(due or stop) or state.global_step == state.max_steps, True
         control.should_training_stop |= bool(stop)
 
     def on_save(self, *_: Any, **__: Any) -> None:

@@ -73,7 +73,7 @@ class Muon(torch.optim.Optimizer):
             self._buffers(weights, "exp_avg_sq", torch.zeros_like),
             [],
             self._buffers(weights, "step", lambda weight: weight.new_zeros((), dtype=torch.float32)),
-            fused=group["fused"],
+            fused=weights[0].is_cpu or weights[0].is_cuda,
             amsgrad=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],

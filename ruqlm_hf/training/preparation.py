@@ -2,30 +2,35 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers.integrations import get_available_reporting_integrations
 
-from ruqlm_base.errors import RuqLMError
+from ruqlm_base.errors import RuqLMError, import_extra
 
 from ..data.corpus import Corpus
+from ..data.reader import Sources
 from ..data.rows import TokenRows
+from ..data.stories import sample_stories
 from ..data.tokenizer import load_tokenizer, train_tokenizer
-from ..loading import check_memory
-from ..models.presets import count_parameters, preset
+from ..loading import check_memory, choose_device
+from ..presets import count_parameters, preset
 from .evaluation import check_vocabulary
 from .hardware import tokens_per_second
 from .processes import process_count
 from .progress import short_count, short_time
 from .run_folder import RunFolder, check_unchanged, describe_run
-from .settings import PRECISIONS, Plan, Settings, choose_preset, make_plan, new_config
+from .settings import PRECISIONS, Plan, Settings, choose_precision, choose_preset, make_plan, new_config
 
 logger = logging.getLogger(__name__)
 
 _TRAINING_BYTES = 16  # a parameter's weight, gradient and optimizer state
 _LONGEST_DEFAULT_ROW = 512
+_SAMPLE_STORIES = 6000
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,41 @@ class Prepared:
     train: TokenRows
     held_out: TokenRows
     has_answers: bool
+    synthetic: bool
+
+
+class SampleCorpus(Corpus):
+    """The built-in stories, which a model's card must call synthetic."""
+
+
+def read_corpus(data: Sources | Corpus | None, text_field: str | None, validation: Sources | None) -> Corpus:
+    if (data is None or isinstance(data, Corpus)) and (validation or text_field):
+        raise RuqLMError("--validation and --text-field need files to train on")
+    if data is None:
+        logger.info("No data was given, so this trains on the built-in sample: synthetic Arabic children's stories")
+        return SampleCorpus.from_texts(sample_stories(_SAMPLE_STORIES))
+    return data if isinstance(data, Corpus) else Corpus.from_sources(data, text_field, validation)
+
+
+def check_tools(
+    settings: Settings, device: str | None, report_to: str | Sequence[str]
+) -> tuple[torch.device, list[str]]:
+    """Refuse what this machine lacks, and return the device and the integrations to report to."""
+    target = choose_device(device)
+    choose_precision(settings, target)
+    if target.index:
+        raise RuqLMError(f"to train on {target}, set CUDA_VISIBLE_DEVICES={target.index} and pass --device cuda")
+    if settings.lora:
+        import_extra("peft", "lora")
+    names = {name.strip() for name in (report_to.split(",") if isinstance(report_to, str) else report_to)} - {
+        "",
+        "none",
+    }
+    if names and (missing := names - set(installed := get_available_reporting_integrations())):
+        raise RuqLMError(
+            f"--report-to {min(missing)} is not installed; here there is: {', '.join(installed) or 'none'}"
+        )
+    return target, sorted(names)
 
 
 def prepare(
@@ -45,10 +85,10 @@ def prepare(
     base: PreTrainedModel | None,
     tokenizer: PreTrainedTokenizerFast | None,
     device: torch.device,
-    sample: bool,
 ) -> Prepared | dict[str, Any]:
     """Nothing is written until every check has passed. For a run that has finished already, returns its record."""
     inputs = {"data": corpus.digest, "--from model": _model_digest(base), "tokenizer": tokenizer_digest(tokenizer)}
+    sample = isinstance(corpus, SampleCorpus)
     if earlier is not None:
         check_unchanged(earlier, settings, inputs, folder.path)
         if "result" in earlier:
@@ -57,7 +97,7 @@ def prepare(
         if plan.processes != process_count():
             raise RuqLMError(f"{folder.path}: the number of processes was {plan.processes}; resume with as many")
         logger.info(f"Resuming {folder.path}")
-        return Prepared(earlier, tokenizer, *corpus.tokenize(tokenizer, plan.context), corpus.has_answers)
+        return Prepared(earlier, tokenizer, *corpus.tokenize(tokenizer, plan.context), corpus.has_answers, sample)
 
     logger.info(f"Text: {corpus.documents:,} documents, {short_count(corpus.bytes)}B")
     name = settings.preset
@@ -88,7 +128,7 @@ def prepare(
     )
     run = describe_run(settings, inputs, plan)
     folder.begin(run, tokenizer)
-    return Prepared(run, load_tokenizer(folder.tokenizer), train, held_out, corpus.has_answers)
+    return Prepared(run, load_tokenizer(folder.tokenizer), train, held_out, corpus.has_answers, sample)
 
 
 def fit_tokenizer(corpus: Corpus, settings: Settings, default_size: int) -> PreTrainedTokenizerFast:

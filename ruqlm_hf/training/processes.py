@@ -32,7 +32,10 @@ def from_first_process(job: Callable[[], T], device: torch.device) -> T:
             outcome = [job()]
         except (RuqLMError, OSError) as error:
             outcome = [error]
-    torch.distributed.broadcast_object_list(outcome)
+    try:
+        torch.distributed.broadcast_object_list(outcome)
+    except FileNotFoundError as error:  # rows travel as the path of their token file
+        raise RuqLMError(f"{error.filename} is not on this machine; set RUQLM_CACHE to a shared folder") from error
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     return outcome[0]

@@ -64,6 +64,8 @@ class Reporter(TrainerCallback):
         self.latest |= point
         write_curve(self.metrics, [point], "a")
 
+        if state.global_step == self.first_step:  # the check of a model that is about to be fine-tuned
+            return
         pace = (state.global_step - self.first_step) / elapsed
         names = {"loss": "loss", "eval_loss": "held-out"}
         parts = [f"{name} {self.latest[key]:.3f}" for key, name in names.items() if key in self.latest]

@@ -10,6 +10,7 @@ Start = Literal["scratch", "trained", "adapter"]
 
 WARMUP_SHARE = 0.03
 DECAY_SHARE = 0.5  # the rate falls linearly to 0 over this last share of the steps
+_FINE_TUNING_DIVISOR = 5
 
 
 @dataclass(frozen=True)
@@ -17,30 +18,40 @@ class Recipe:
     learning_rate: float  # of the blocks' matrices
     embedding_learning_rate: float  # of the rest, beside Muon
     weight_decay: float
-    adam_beta1: float = 0.9
+    embedding_weight_decay: float
+    adam_beta1: float
     warmup_steps: float = WARMUP_SHARE
 
 
 def choose_batch_tokens(tokens: float, on_cpu: bool) -> int:
     """Tokens a step. A short run needs many steps more than it needs quiet gradients; a GPU needs work to do."""
-    return max(2 ** round(math.log2(1.5 * math.sqrt(tokens))), 512 if on_cpu else 4096)
+    return max(2 ** round(math.log2(_ideal_batch_tokens(tokens))), 512 if on_cpu else 4096)
 
 
 def choose_recipe(width: int, tokens: float, batch_tokens: int, passes: float, start: Start, muon: bool) -> Recipe:
-    noise = min(math.sqrt(batch_tokens / (1.5 * math.sqrt(tokens))), 1.5)  # a smaller batch takes smaller steps
     if start == "adapter":
-        return Recipe(2e-3, 2e-3, 0.0)
+        return Recipe(2e-3, 2e-3, 0.0, 0.0, 0.9)
     if muon:
-        rate, embedding_rate = 0.007 * noise, 0.02 * (64 / width) ** 0.5 * noise
+        scale = min(math.sqrt(batch_tokens / _ideal_batch_tokens(tokens)), 1.5)  # noisier gradients, smaller steps
+        rates = [0.007 * scale, 0.025 * (64 / width) ** 0.5 * scale]
     else:
-        rate = embedding_rate = 0.003 * (64 / width) ** 0.45
+        rates = [0.003 * (64 / width) ** 0.66] * 2
     if start == "trained":
-        return Recipe(rate / 5, embedding_rate / 5, 0.0)
-    return Recipe(rate, embedding_rate, 0.05, 0.7 if muon else 0.9)
+        rates = [rate / _FINE_TUNING_DIVISOR for rate in rates]
+    # Text seen again and again gets memorised, so the weights should forget a share of each pass before the next.
+    forgotten = 0.15 * math.log2(max(passes, 1)) * (start == "scratch")
+    steps_per_pass = tokens / batch_tokens / passes
+    decay, embedding_decay = (min(forgotten / (rate * steps_per_pass), 1.0) for rate in rates)
+    return Recipe(rates[0], rates[1], max(decay, 0.05), embedding_decay, 0.7 if muon else 0.9)
 
 
-def choose_dropout(parameters: int, corpus_tokens: int, passes: float) -> float:
-    return 0.0 if passes <= 4 else 0.1
+def choose_dropout(passes: float) -> float:
+    """Until the text has been seen several times, dropout only slows learning."""
+    return 0.0 if passes <= 5 else 0.1
+
+
+def _ideal_batch_tokens(tokens: float) -> float:
+    return 1.5 * math.sqrt(tokens)
 
 
 def starting_point(model: nn.Module) -> Start:

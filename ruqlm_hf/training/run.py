@@ -1,6 +1,7 @@
 """One whole run: a user's text in, a model folder out."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,33 +10,30 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
-from transformers.integrations import get_available_reporting_integrations
 
-from ruqlm_base.errors import RuqLMError, import_extra
+from ruqlm_base.errors import import_extra
 from ruqlm_base.outputs import locked, replacing
 from ruqlm_base.sources import Source, is_hub_id
 
 from ..data.corpus import Corpus
 from ..data.encoding import start_id
 from ..data.reader import Sources
-from ..data.stories import sample_stories
 from ..data.tokenizer import load_tokenizer, save_tokenizer
 from ..decoding.text import generate_text
 from ..hub.card import PLOT, write_card
-from ..loading import choose_device, load_model
+from ..loading import load_model
 from .arguments import RuqLMTrainingArguments
 from .evaluation import Scores
 from .loop import Passes, RunTrainer, rows_loss
 from .plots import plot_run
-from .preparation import Prepared, prepare
+from .preparation import Prepared, check_tools, prepare, read_corpus
 from .processes import from_first_process, is_first_process
 from .progress import Curve, Reporter, short_count, short_time, write_curve
 from .run_folder import METRICS, RUN, RunFolder, write_json
-from .settings import Plan, Settings, choose_precision, new_config
+from .settings import Plan, Settings, new_config
 
 logger = logging.getLogger(__name__)
 
-_SAMPLE_STORIES = 6000
 _OVERFIT_MARGIN = 1.01  # a smaller rise of the loss is noise
 
 
@@ -65,7 +63,7 @@ def train_model(
     resume: bool = False,
     force: bool = False,
     save_every: float = 60,
-    report_to: str = "none",
+    report_to: str | Sequence[str] = "none",
     progress: bool = True,
     **choices: Any,
 ) -> TrainResult:
@@ -73,16 +71,9 @@ def train_model(
 
     `base` names a model to fine-tune. `choices` are the fields of `Settings`, such as `preset`, `tokens` and `seed`.
     """
-    settings, target = Settings(**choices), choose_device(device)
+    settings = Settings(**choices)
     settings.check(fine_tuning=base is not None, has_tokenizer=tokenizer is not None)
-    choose_precision(settings, target)
-    reporters = _reporters(report_to)
-    if target.index:
-        raise RuqLMError(f"to train on {target}, set CUDA_VISIBLE_DEVICES={target.index} and pass --device cuda")
-    if settings.lora:
-        import_extra("peft", "lora")
-    if not data and (validation or text_field):
-        raise RuqLMError("--validation and --text-field need data to train on")
+    target, reporters = check_tools(settings, device, report_to)
     model = None if base is None else load_model(base)
 
     with ExitStack() as held:
@@ -91,9 +82,7 @@ def train_model(
             folder = RunFolder(held.enter_context(locked(out)))
             earlier = folder.earlier_run(resume, force)
             given = load_tokenizer(source) if (source := base or tokenizer) else None
-            return prepare(
-                folder, earlier, read_corpus(data, text_field, validation), settings, model, given, target, not data
-            )
+            return prepare(folder, earlier, read_corpus(data, text_field, validation), settings, model, given, target)
 
         ready = from_first_process(get_ready, target)
         folder = RunFolder(Path(out))
@@ -123,27 +112,9 @@ def train_model(
         def finish() -> TrainResult:
             vars(model).pop("forward", None)  # accelerate's autocast wrapper: the saved model is scored in fp32
             trained = model.merge_and_unload() if settings.lora else model
-            return _finish(folder, trained.eval(), ready, reporter.curve, base, synthetic=not data)
+            return _finish(folder, trained.eval(), ready, reporter.curve, base)
 
         return from_first_process(finish, target)
-
-
-def read_corpus(data: Sources | Corpus | None, text_field: str | None, validation: Sources | None) -> Corpus:
-    if isinstance(data, Corpus):
-        return data
-    if data:
-        return Corpus.from_sources(data, text_field, validation)
-    logger.info("No data was given, so this trains on the built-in sample: synthetic Arabic children's stories")
-    return Corpus.from_texts(sample_stories(_SAMPLE_STORIES))
-
-
-def _reporters(report_to: str) -> list[str]:
-    names = [name.strip() for name in report_to.split(",") if name.strip() not in ("", "none")]
-    if missing := names and set(names) - set(installed := get_available_reporting_integrations()):
-        raise RuqLMError(
-            f"--report-to {min(missing)} is not installed; here there is: {', '.join(installed) or 'none'}"
-        )
-    return names
 
 
 def _new_model(plan: Plan, tokenizer: PreTrainedTokenizerFast) -> PreTrainedModel:
@@ -191,6 +162,8 @@ def _arguments(
         remove_unused_columns=False,
         logging_steps=min(max(plan.steps // 100, 1), 20),
         eval_strategy="steps",
+        eval_on_start=plan.preset is None and folder.latest() is None,  # the starting model may stay the best
+        log_level_replica="error",
         eval_steps=-(-plan.steps // checks),
         save_strategy="no",
         ddp_find_unused_parameters=False,
@@ -203,7 +176,7 @@ def _arguments(
 
 
 def _finish(
-    folder: RunFolder, model: PreTrainedModel, ready: Prepared, curve: Curve, base: Source | None, synthetic: bool
+    folder: RunFolder, model: PreTrainedModel, ready: Prepared, curve: Curve, base: Source | None
 ) -> TrainResult:
     """Score the best weights on all the held-out text, then replace the folder's contents in one step."""
     plan, held_out = Plan(**ready.run["plan"]), ready.held_out
@@ -211,12 +184,7 @@ def _finish(
     scores = Scores.from_total(nats, 0, held_out.bytes, scored)
     best_loss, best_step = folder.best()
     tokens, last = best_step * plan.batch_size * plan.context, curve[-1]
-    overfitted = last["eval_loss"] > best_loss * _OVERFIT_MARGIN
-    if overfitted:
-        logger.warning(
-            f"The run overfitted: held-out loss rose from {best_loss:.3f} at {short_count(tokens)} tokens to "
-            f"{last['eval_loss']:.3f}. The best model is kept; more text or fewer --tokens would give a better one"
-        )
+    overfitted = _explain_best(curve, best_loss, tokens)
     result = {name: getattr(scores, name) for name in ("loss", "perplexity", "bits_per_byte")}
     result |= {"tokens": tokens, "seconds": last["seconds"], "overfitted": overfitted}
     sample = generate_text(model, ready.tokenizer, max_new_tokens=160, seed=0)
@@ -239,9 +207,24 @@ def _finish(
             name=folder.path.resolve().name,
             scores=asdict(scores),
             training=training,
-            sample=sample if synthetic and base is None else None,  # a sample can quote private text
+            sample=sample if ready.synthetic and base is None else None,  # a sample can quote private text
             base_model=str(base) if base and is_hub_id(base) else None,
-            synthetic=synthetic,
+            synthetic=ready.synthetic,
             chat=ready.has_answers,
         )
     return TrainResult(folder.path, **result, sample=sample)
+
+
+def _explain_best(curve: Curve, best_loss: float, best_tokens: int) -> bool:
+    """Say why the saved model is not the last one, if that matters, and return whether the run overfitted."""
+    training, last_loss = [point["loss"] for point in curve if "loss" in point], curve[-1]["eval_loss"]
+    rose, learned = last_loss > best_loss * _OVERFIT_MARGIN, training[-1] < training[0]
+    if rose:
+        cause, cure = ("overfitted", "more text or fewer --tokens") if learned else ("diverged", "a lower --lr")
+        logger.warning(
+            f"The run {cause}: held-out loss rose from {best_loss:.3f} at {short_count(best_tokens)} tokens to "
+            f"{last_loss:.3f}. The best model is kept; {cure} would give a better one"
+        )
+    if not best_tokens:
+        logger.warning("No step beat the starting model on the held-out text, so its weights are saved unchanged")
+    return rose and learned

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from ruqlm_base.errors import RuqLMError
+from ruqlm_base.presets import PRESETS, check_presets
 
 from ..models.configuration import DecoderConfig
-from ..models.presets import PRESETS, count_parameters, preset
+from ..presets import count_parameters, preset
 from .hardware import compiling_pays, fast_dtype, has_compiler, tokens_per_second
 from .recipe import choose_batch_tokens, choose_dropout
 
@@ -39,19 +40,24 @@ class Settings:
     lora_rank: int | None = None
     seed: int | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.tokens, float) and self.tokens.is_integer():  # such as 2e6
+            object.__setattr__(self, "tokens", int(self.tokens))
+
     def check(self, fine_tuning: bool, has_tokenizer: bool) -> None:
         """Refuse a wrong value or combination before any work is done."""
-        for name, known in (("preset", PRESETS), ("optimizer", ("muon", "adamw")), ("precision", PRECISIONS)):
+        check_presets(self.preset)
+        for name, known in (("optimizer", ("muon", "adamw")), ("precision", PRECISIONS)):
             if getattr(self, name) not in (None, *known):
                 raise RuqLMError(f"{flag(name)} must be one of {', '.join(known)}; not {getattr(self, name)!r}")
-        ranges = dict.fromkeys(("tokens", "batch_size", "lora_rank"), (1, 2**62)) | {"context": (2, 2**16)}
-        ranges_of_reals = {"learning_rate": (1e-12, 1e6), "weight_decay": (0, 100), "dropout": (0, 0.99)}
+        ranges = dict.fromkeys(("tokens", "batch_size", "lora_rank"), (1, 10**15)) | {"context": (2, 2**16)}
+        ranges_of_reals = {"learning_rate": (1e-12, 10**6), "weight_decay": (0, 100), "dropout": (0, 0.99)}
         for name, (low, high) in {**ranges, **ranges_of_reals, "seed": (0, 2**32 - 1)}.items():
             value = getattr(self, name)
             kinds = (int, float) if name in ranges_of_reals else int
             if value is not None and not (isinstance(value, kinds) and low <= value <= high):
                 kind = "a number" if name in ranges_of_reals else "a whole number"
-                raise RuqLMError(f"{flag(name)} must be {kind} from {low} to {high:.10g}; not {value!r}")
+                raise RuqLMError(f"{flag(name)} must be {kind} from {low} to {high:,}; not {value!r}")
         fixed, source = (_SHAPE_FLAGS, "--from") if fine_tuning else (_SHAPE_FLAGS[1:] * has_tokenizer, "--tokenizer")
         for name in fixed:
             if getattr(self, name):
@@ -140,9 +146,7 @@ def make_plan(
         raise RuqLMError(f"--batch-size {batch_size} does not divide among {processes} processes")
     steps = math.ceil(tokens / (batch_size * context))
     passes = steps * batch_size / rows
-    dropout = settings.dropout
-    if dropout is None:
-        dropout = choose_dropout(count_parameters(config), corpus_tokens, passes)
+    dropout = choose_dropout(passes) if settings.dropout is None else settings.dropout
     precision, compiled = choose_precision(settings, device), settings.compile
     if compiled is None:
         compiled = not settings.lora and compiling_pays(config, tokens / processes, device, PRECISIONS[precision])

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,27 +10,29 @@ from typing import Any
 import numpy as np
 
 from ruqlm_base.errors import RuqLMError
-from ruqlm_base.outputs import check_folder, contents, locked, record, remove, staged_file, staged_folder
+from ruqlm_base.outputs import check_folder, contents, locked, record, remove, replacing, staged_file, staged_folder
+from ruqlm_base.presets import PRESETS, check_presets
 from ruqlm_base.sources import Source
 
 from ..data.corpus import Corpus
 from ..data.reader import Sources
 from ..data.tokenizer import load_tokenizer, save_tokenizer
 from ..decoding.text import generate_text
-from ..loading import choose_device, load_model
-from ..models.presets import PRESETS, count_parameters
+from ..loading import load_model
+from ..presets import count_parameters
 from .diversity import repeated_rate, type_token_ratio
 from .plots import plot_sweep
-from .preparation import fit_tokenizer
+from .preparation import check_tools, fit_tokenizer, read_corpus
 from .processes import process_count
 from .progress import write_curve
-from .run import TrainResult, read_corpus, train_model
-from .run_folder import METRICS, RUN, check_unchanged, read_run, write_json
+from .run import TrainResult, train_model
+from .run_folder import METRICS, check_unchanged, read_run, write_json
 from .settings import Settings, affordable_tokens, new_config
 
 logger = logging.getLogger(__name__)
 
 _STATE, _TOKENIZER, _TABLE, _RESULTS, _PLOT = "sweep.json", "tokenizer", "results.md", "results.json", "scaling.png"
+_REPLACEMENT = "replacement"
 _SAMPLES, _SAMPLE_TOKENS = 32, 200
 _COLUMNS = {
     "preset": ("Model", "s"),
@@ -52,7 +55,7 @@ def run_sweep(
     text_field: str | None = None,
     device: str | None = None,
     force: bool = False,
-    report_to: str = "none",
+    report_to: str | Sequence[str] = "none",
     progress: bool = True,
     **choices: Any,
 ) -> dict[str, Any]:
@@ -60,37 +63,41 @@ def run_sweep(
 
     `choices` are those of `train_model`. By default a GPU trains the five RuqLM sizes, and a CPU the three smallest.
     """
-    target = choose_device(device)
+    settings = Settings(**choices)
+    settings.check(fine_tuning=False, has_tokenizer=False)
+    target, reporters = check_tools(settings, device, report_to)
     if process_count() > 1:
         raise RuqLMError("a sweep runs in one process; start it without torchrun")
     names = list(dict.fromkeys(presets or list(PRESETS)[: 3 if target.type == "cpu" else 5]))
-    if unknown := [name for name in names if name not in PRESETS]:
-        raise RuqLMError(f"--presets must be among {', '.join(PRESETS)}; not {unknown[0]!r}")
-    settings = Settings(**choices)
-    settings.check(fine_tuning=False, has_tokenizer=False)
+    check_presets(*names)
 
     with locked(out) as folder:
-        resuming = (folder / _STATE).exists() and not force
-        if not resuming:
-            barely_begun = contents(folder) <= {_TOKENIZER}
-            check_folder(folder, force or barely_begun)
+        replacement, began = folder / _REPLACEMENT, (folder / _STATE).exists()
+        if force or not began:
+            check_folder(folder, force or contents(folder) <= {_TOKENIZER})
         corpus = read_corpus(data, text_field, validation)
-        state = read_run(folder / _STATE) if resuming else _begin(folder, corpus, settings, names, target)
+        if force and contents(folder):  # what is there stays whole until the new sweep is
+            remove(replacement)
+            record(folder, _REPLACEMENT)
+            replacement.mkdir()
+        work = replacement if replacement.exists() else folder
+        state = read_run(work / _STATE) if (work / _STATE).exists() else _begin(work, corpus, settings, names, target)
         check_unchanged(state, settings, {"data": corpus.digest}, folder)
-        record(folder, *names)
-        shared = {
-            key: value for key, value in state["settings"].items() if key not in ("vocab_size", "strip_diacritics")
-        }
-        shared |= state["plan"] | {"device": device, "report_to": report_to, "progress": progress}
+        record(work, *names)
+        shared = state["settings"] | state["plan"] | {"vocab_size": None, "strip_diacritics": None}
+        shared |= {"tokenizer": work / _TOKENIZER, "device": device, "report_to": reporters, "progress": progress}
         for name in names:
             if name not in state["rows"]:
                 logger.info(f"\n{name}: {names.index(name) + 1} of {len(names)}")
-                result = train_model(
-                    corpus, folder / name, preset=name, tokenizer=folder / _TOKENIZER, resume=True, force=True, **shared
+                state["rows"][name] = _measure(
+                    name, train_model(corpus, work / name, preset=name, resume=True, **shared)
                 )
-                state["rows"][name] = _measure(name, result)
-                write_json(folder / _STATE, state)
-        return _report(folder, corpus, [state["rows"][name] for name in names], state["plan"]["tokens"])
+                write_json(work / _STATE, state)
+        results = _report(work, corpus, [state["rows"][name] for name in names], state["plan"]["tokens"])
+        if work is replacement:
+            with replacing(folder) as staging:
+                shutil.copytree(work, staging, dirs_exist_ok=True)
+        return results
 
 
 def markdown_table(results: dict[str, Any]) -> str:
@@ -118,8 +125,6 @@ def _begin(folder: Path, corpus: Corpus, settings: Settings, names: list[str], d
     configs = [new_config(name, len(tokenizer), settings.context) for name in names]
     tokens = settings.tokens or min(affordable_tokens(config, corpus_tokens, device) for config in configs)
     record(folder, _STATE, _TOKENIZER, _TABLE, _RESULTS, _PLOT, METRICS)
-    for stale in (folder / _STATE, *(folder / name / "checkpoints" / RUN for name in PRESETS)):
-        remove(stale)
     with staged_folder(folder / _TOKENIZER, force=True) as staging:
         save_tokenizer(tokenizer, staging)
     state = {"format": 1, "settings": settings.given(), "inputs": {"data": corpus.digest}, "plan": {"tokens": tokens}}
@@ -129,7 +134,7 @@ def _begin(folder: Path, corpus: Corpus, settings: Settings, names: list[str], d
 
 def _measure(name: str, result: TrainResult) -> dict[str, Any]:
     model, tokenizer = load_model(result.folder), load_tokenizer(result.folder)
-    plain: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "max_new_tokens": _SAMPLE_TOKENS}  # alike for both architectures
+    plain: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "max_new_tokens": _SAMPLE_TOKENS}
     samples = [generate_text(model, tokenizer, seed=seed, **plain) for seed in range(_SAMPLES)]
     return {
         "preset": name,

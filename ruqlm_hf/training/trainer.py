@@ -35,11 +35,19 @@ class RuqLMTrainer(Trainer):
 
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **kwargs: Any) -> None:
         super().__init__(model, args or RuqLMTrainingArguments(), *others, **kwargs)
-        self._ours = isinstance(self.args, RuqLMTrainingArguments)
-        if self._ours and self.train_dataset is not None:
-            self.args = self.args.filled(self.model, *self._measure_dataset())
-            self._train_batch_size = self.args.train_batch_size
-        self._muon = self._ours and self.args.muon and self.optimizer is None and not self.optimizer_cls_and_kwargs
+        self._muon = self._filled = False
+        self._follow_recipe()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._follow_recipe()  # the dataset may have been attached since
+        return super().train(*args, **kwargs)
+
+    def _follow_recipe(self) -> None:
+        if self._filled or not isinstance(self.args, RuqLMTrainingArguments) or self.train_dataset is None:
+            return
+        self.args, self._filled = self.args.filled(self.model, *self._measure_dataset()), True
+        self._train_batch_size = self.args.train_batch_size
+        self._muon = self.args.muon and self.optimizer is None and not self.optimizer_cls_and_kwargs
         sharded = self.is_fsdp_enabled or self.args.fsdp or self.is_distributed_loading_by_transformers
         if self._muon and (sharded or self.is_deepspeed_enabled):
             engine = "DeepSpeed" if self.is_deepspeed_enabled else "FSDP"
@@ -49,18 +57,18 @@ class RuqLMTrainer(Trainer):
         if self._muon and self.optimizer is None:
             args = self.args
             matrices, embeddings, vectors = split_parameters(self.model if model is None else model)
-            fused = args.device.type in ("cpu", "cuda")
             groups = [
                 {"params": matrices, "muon": True, "lr": args.learning_rate, "weight_decay": args.weight_decay},
-                {"params": embeddings, "lr": args.embedding_learning_rate, "fused": fused},
-                {"params": vectors, "lr": args.learning_rate / 2, "fused": fused},
+                {"params": embeddings, "lr": args.embedding_learning_rate, "weight_decay": args.embedding_weight_decay},
+                {"params": vectors, "lr": args.learning_rate / 2},
             ]
             groups = [group for group in groups if group["params"]]
             self.optimizer = Muon(groups, 0.9, (args.adam_beta1, args.adam_beta2), args.adam_epsilon)
         return super().create_optimizer(model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
-        if self.lr_scheduler is None and (share := getattr(self.args, "decay_share", None)):
+        share = getattr(self.args, "decay_share", 1)
+        if self.lr_scheduler is None and self.args.lr_scheduler_type == "linear" and share < 1:
             warmup = min(self.args.get_warmup_steps(num_training_steps), num_training_steps - 1)
             decay = min(max(round(share * num_training_steps), 1), num_training_steps - warmup)
             self.lr_scheduler = get_wsd_schedule(
@@ -87,10 +95,12 @@ class RuqLMTrainer(Trainer):
                 losses.append(super().training_step(model, fused, num_items_in_batch))
         return torch.stack(losses).sum()
 
-    def prediction_step(self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, **kwargs: Any) -> Any:
+    def prediction_step(
+        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> Any:
         plain = prediction_loss_only and type(self).compute_loss is Trainer.compute_loss
         with self._fused(inputs) if plain and self._can_fuse(inputs) else nullcontext(inputs) as inputs:
-            return super().prediction_step(model, inputs, prediction_loss_only, **kwargs)
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 
     def floating_point_ops(self, inputs: Batch) -> int:
         """As in `Trainer`, without counting the parameters again at every step."""
@@ -139,8 +149,10 @@ class RuqLMTrainer(Trainer):
     def _measure_dataset(self) -> tuple[int | None, int]:
         """The number of training rows, if known, and their typical length."""
         data, context = self.train_dataset, min(getattr(self.model.config, "max_position_embeddings", 512), 512)
-        if not has_length(data) or isinstance(data, torch.utils.data.IterableDataset) or not len(data):
+        if not has_length(data) or not len(data):
             return None, context
+        if isinstance(data, torch.utils.data.IterableDataset):
+            return len(self.train_dataset), context
         rows = [data[index] for index in range(0, len(data), -(-len(data) // 64))]
         lengths = [len(row["input_ids"]) if hasattr(row, "keys") and "input_ids" in row else context for row in rows]
         return len(data), max(sum(lengths) // len(lengths), 1)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from ruqlm_hf import NanoSLMConfig, RuqLMConfig, preset
-from ruqlm_hf.models.presets import count_parameters
+from ruqlm_hf.presets import count_parameters
 
 PUBLISHED = {
     "ruq-0.7m": 737_856,

@@ -169,3 +169,10 @@ def test_saving_replaces_an_earlier_model_of_either_architecture(tiny_model, tmp
     for arch in ARCHS:
         tiny_model(arch).save_pretrained(tmp_path)
         assert AutoModelForCausalLM.from_pretrained(tmp_path).config.model_type == arch
+
+
+def test_a_later_checkpoint_leaves_the_folder_above_it_alone(tiny_model, tmp_path):
+    tiny_model("ruqlm").save_pretrained(tmp_path / "checkpoint-1")
+    (tmp_path / "loss.py").write_text("mine")
+    tiny_model("ruqlm").save_pretrained(tmp_path / "checkpoint-2")
+    assert (tmp_path / "loss.py").read_text() == "mine"

@@ -11,7 +11,7 @@ from ruqlm_hf.training.muon import Muon, orthogonalise, split_parameters
 
 
 def optimizer(weights, **group):
-    return Muon([{"params": weights, "lr": 0.1, "fused": True, **group}], 0.95, (0.9, 0.99), 1e-8)
+    return Muon([{"params": weights, "lr": 0.1, **group}], 0.95, (0.9, 0.99), 1e-8)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -56,7 +56,7 @@ def at_step(monkeypatch):
     return arrange
 
 
-@pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 5), (signal.SIGTERM, 8)])
+@pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 5), (signal.SIGTERM, 8), (signal.SIGINT, 12)])
 def test_a_signal_saves_and_prints_a_command_that_resumes_exactly(
     cli, short_run, unbroken, tmp_path, at_step, number, step
 ):
@@ -164,8 +164,10 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
     stopped = cli(*short_run, "--out", tmp_path, "--save-every", "0")
     assert stopped.code == 1 and "finite" in stopped.err and "checkpoint-5" in stopped.err
     assert checkpoints(tmp_path) == ["checkpoint-5"]
-    kept = load_file(tmp_path / "checkpoints/checkpoint-5/model.safetensors")
-    assert all(weight.isfinite().all() for weight in kept.values())
+    assert cli("eval", tmp_path / "checkpoints/checkpoint-5", short_run[1]).code == 0
+    (tmp_path / "checkpoints/checkpoint-5/optimizer.pt").write_bytes(b"")
+    damaged = cli(*short_run, "--out", tmp_path, "--resume")
+    assert damaged.code == 1 and "cannot resume" in damaged.err
 
 
 def test_a_full_disk_during_a_save_loses_nothing(cli, short_run, unbroken, tmp_path, at_step, monkeypatch):

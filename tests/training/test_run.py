@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ruqlm_hf import evaluate_model, generate_text, load_model, load_tokenizer, train_model
+from ruqlm_hf import RuqLMError, evaluate_model, generate_text, load_model, load_tokenizer, train_model
 from ruqlm_hf.data.stories import sample_stories
 from ruqlm_hf.training.settings import Settings, choose_preset, make_plan, new_config
 
@@ -77,8 +77,19 @@ def test_fine_tuning_teaches_an_answer_that_ends(cli, trained, tmp_path, lora):
     assert load_tokenizer(tmp_path / "tuned").get_vocab() == load_tokenizer(trained).get_vocab()
 
 
+def test_fine_tuning_that_only_harms_keeps_the_starting_model(cli, stories, trained, tmp_path):
+    done = cli("train", stories, "--from", trained, "--lr", "3", "--tokens", "1k", "--out", tmp_path)
+    assert done.code == 0 and "diverged" in done.err and "unchanged" in done.err
+    torch.testing.assert_close(load_model(tmp_path).state_dict(), load_model(trained).state_dict(), rtol=0, atol=0)
+
+
+def test_an_empty_list_of_files_is_not_taken_for_the_sample(tmp_path):
+    with pytest.raises(RuqLMError):
+        train_model([], tmp_path)
+
+
 def test_a_given_tokenizer_is_used(stories, trained, tmp_path):
-    train_model(stories, tmp_path, tokenizer=trained, tokens=64, context=32, progress=False)
+    train_model(stories, tmp_path, tokenizer=trained, tokens=64.0, context=32, progress=False)
     assert load_tokenizer(tmp_path).get_vocab() == load_tokenizer(trained).get_vocab()
 
 

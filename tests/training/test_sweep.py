@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from ruqlm_hf import load_model
-from ruqlm_hf.training import sweep
+from ruqlm_hf.training import preparation, sweep
 from ruqlm_hf.training.diversity import repeated_rate, type_token_ratio
 from ruqlm_hf.training.loop import RunTrainer
 
@@ -30,7 +30,7 @@ def test_a_sweep_resumes_where_it_stopped_and_reports_every_model(cli, stories, 
 
     def training_step(self, *args):
         steps.append(self.model.config.model_type)
-        if len(steps) == 3:
+        if len(steps) in (3, 7):
             signal.raise_signal(signal.SIGINT)
         return stock(self, *args)
 
@@ -51,6 +51,15 @@ def test_a_sweep_resumes_where_it_stopped_and_reports_every_model(cli, stories, 
     curve = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert {point["preset"] for point in curve if point["tokens"] == 1024} == {"ruq-0.7m", "nano-1m"}
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
+
+    old = {file: file.read_bytes() for file in tmp_path.rglob("[!.]*") if file.is_file()}
+    other = ["sweep", "--presets", "ruq-0.7m", "--tokens", "1024", "--batch-size", "1", "--out", tmp_path]
+    monkeypatch.setattr(preparation, "_SAMPLE_STORIES", 24)
+    assert cli(*other, "--force").code == 130
+    assert {file: file.read_bytes() for file in old} == old
+    assert cli(*other).code == 0 and len(steps) == 8
+    assert sorted(file.name for file in tmp_path.iterdir() if file.is_dir()) == ["ruq-0.7m", "tokenizer"]
+    assert "synthetic" in (tmp_path / "ruq-0.7m/README.md").read_text(encoding="utf-8")
 
 
 def test_a_sweep_never_takes_over_another_folder(cli, stories, trained):

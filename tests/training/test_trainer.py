@@ -1,5 +1,7 @@
 """`RuqLMTrainer` as a drop-in `Trainer`, and the recipe behind its arguments."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -88,8 +90,26 @@ def test_unset_arguments_follow_the_recipe_and_can_be_used_again(tmp_path):
     trainer.train()
     assert isinstance(trainer.optimizer.optimizer, Muon)
     rates = [point["learning_rate"] / trainer.args.learning_rate for point in trainer.state.log_history[:-1]]
-    assert rates == pytest.approx([0] + [1] * 8 + [step / 12 for step in range(11, 0, -1)])
+    assert rates == pytest.approx([0] + [1] * 10 + [step / 10 for step in range(9, 0, -1)])
     assert trainer.args.learning_rate > 1e-3 > args.learning_rate
+
+
+def test_settings_changed_after_construction_count_as_given_and_the_rest_stay_open(tmp_path):
+    args = replace(RuqLMTrainingArguments(tmp_path, **QUIET), max_steps=2)
+    trainer = RuqLMTrainer(fresh(), args)
+    trainer.train_dataset = rows()
+    trainer.train()
+    assert isinstance(trainer.optimizer.optimizer, Muon) and trainer.args.learning_rate > 1e-3
+    args.learning_rate = 5e-5
+    assert RuqLMTrainer(fresh(), args, train_dataset=rows()).args.learning_rate == 5e-5
+    trainer = RuqLMTrainer(fresh(), args.set_optimizer("sgd"), train_dataset=rows())
+    assert type(trainer.create_optimizer()) is torch.optim.SGD
+
+
+def test_a_given_weight_decay_reaches_adapters(tmp_path):
+    args = RuqLMTrainingArguments(tmp_path, weight_decay=0.3, **QUIET)
+    optimizer = RuqLMTrainer(get_peft_model(fresh(), LoraConfig()), args, train_dataset=rows()).create_optimizer()
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.3]
 
 
 def test_trained_weights_get_fine_tuning_rates_however_they_arrived(tmp_path, tiny_model):

@@ -1,31 +1,20 @@
-"""Named model sizes."""
+"""The configs of the named sizes, and the size of any config."""
 
 from typing import Any
 
-from .configuration import DecoderConfig, NanoSLMConfig, RuqLMConfig
+from ruqlm_base.presets import PRESETS, check_presets
 
-
-def _ruqlm(width: int, layers: int, heads: int) -> tuple[type[DecoderConfig], dict[str, int]]:
-    return RuqLMConfig, {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
-
-
-PRESETS: dict[str, tuple[type[DecoderConfig], dict[str, int]]] = {
-    "ruq-0.7m": _ruqlm(64, 4, 2),
-    "ruq-2m": _ruqlm(128, 4, 2),
-    "ruq-5m": _ruqlm(256, 4, 4),
-    "ruq-14m": _ruqlm(384, 6, 6),
-    "ruq-30m": _ruqlm(512, 8, 8),
-    "nano-1m": (NanoSLMConfig, {}),
-}
+from .models.configuration import DecoderConfig, NanoSLMConfig, RuqLMConfig
 
 
 def preset(name: str, **overrides: Any) -> DecoderConfig:
     """The config of a named size. Overrides take Llama's field names or the native ones."""
-    if name not in PRESETS:
-        raise ValueError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
-    config_class, shape = PRESETS[name]
+    check_presets(name)
+    architecture, *sizes = PRESETS[name]
+    config_class = RuqLMConfig if architecture == "ruqlm" else NanoSLMConfig
+    shape = zip(("hidden_size", "num_hidden_layers", "num_attention_heads"), sizes, strict=True)
     overridden = {config_class.attribute_map.get(key, key) for key in overrides}
-    return config_class(**{key: size for key, size in shape.items() if key not in overridden}, **overrides)
+    return config_class(**{key: size for key, size in shape if key not in overridden}, **overrides)
 
 
 def count_parameters(config: DecoderConfig, embeddings: bool = True) -> int:
