@@ -46,7 +46,7 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def times(name: str, scratch: Path) -> None:
-    """Each job's first call, which pays for what it imports, and the median of three."""
+    """Each job's first call, which pays for what it imports, and the median of three. `onnx_speed` times ONNX."""
     model = save_fresh_model(name, scratch / "model")
     export = partial(export_model, model, force=True)
     jobs = {
@@ -54,8 +54,6 @@ def times(name: str, scratch: Path) -> None:
         "export stock": partial(export, "stock", scratch / "stock"),
         "export gguf": partial(export, "gguf", scratch / "f32.gguf"),
         "export gguf --int8": partial(export, "gguf", scratch / "q8.gguf", int8=True),
-        "export onnx": partial(export, "onnx", scratch / "onnx"),
-        "export onnx --int8": partial(export, "onnx", scratch / "onnx8", int8=True),
         "convert native": partial(convert_checkpoint, scratch / "run.pt", scratch / "a", tokenizer=model, force=True),
         "convert Llama": partial(convert_checkpoint, scratch / "stock", scratch / "b", force=True),
     }
@@ -142,13 +140,15 @@ def trace(stock: Path, like: onnxruntime.InferenceSession, file: Path) -> None:
 def onnx_speed(name: str, scratch: Path, tokens: int = 200) -> None:
     """Greedy decoding in onnxruntime: our graphs beside a traced stock Llama, plain and with `quantize_dynamic`."""
     model = save_fresh_model(name, scratch / "model")
-    ours = export_model(model, "onnx", scratch / "ours", int8=True) / "onnx"
-    files = {"ours fp32": ours / "model.onnx", "traced fp32": scratch / "traced.onnx"}
-    files |= {"ours int8": ours / "model_int8.onnx", "traced int8": scratch / "traced8.onnx"}
-    trace(export_model(model, "stock", scratch / "stock"), open_session(files["ours fp32"]), files["traced fp32"])
-    quantize_dynamic(files["traced fp32"], files["traced int8"], per_channel=True)
+    elapsed = seconds(partial(export_model, model, "onnx", scratch / "ours", int8=True))
+    print(f"export onnx --int8 {elapsed:.1f} s")
+    ours = scratch / "ours/onnx"
+    files = {"ours fp32": ours / "model.onnx", "peer fp32": scratch / "peer.onnx"}
+    files |= {"ours int8": ours / "model_int8.onnx", "peer int8": scratch / "peer8.onnx"}
+    trace(export_model(model, "stock", scratch / "stock"), open_session(files["ours fp32"]), files["peer fp32"])
+    quantize_dynamic(files["peer fp32"], files["peer int8"], per_channel=True)
     sessions, prompt = {label: open_session(file) for label, file in files.items()}, np.arange(10, 26)
-    first, second = (step(sessions[label], prompt)[0] for label in ("ours fp32", "traced fp32"))
+    first, second = (step(sessions[label], prompt)[0] for label in ("ours fp32", "peer fp32"))
     np.testing.assert_allclose(first, second, atol=1e-4)
 
     def decode(session: onnxruntime.InferenceSession) -> None:

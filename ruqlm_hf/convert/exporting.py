@@ -93,6 +93,8 @@ def _check_options(format: str, dtype: torch.dtype, int8: bool, with_runtime: bo
         raise RuqLMError("--with-runtime is for --format onnx")
     if format in ("gguf", "onnx"):
         import_extra(format, format)
+    if format == "onnx":
+        import_extra("onnxscript", format)
 
 
 def _plain_copy(model: PreTrainedModel) -> PreTrainedModel:

@@ -33,15 +33,20 @@ def write_onnx(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, folder: Path, int8: bool, with_runtime: bool
 ) -> None:
     """Write `onnx/model.onnx`, with `int8` also a graph each for browsers and onnxruntime, and their settings."""
-    from .onnx_graph import build_graph
+    from .onnx_graph import trace
+    from .onnx_int8 import quantise
 
     if 4 * model.num_parameters() > _MOST_BYTES:
         raise RuqLMError(f"{model.num_parameters():,} parameters pass the 2 GB of one ONNX file; use --format gguf")
+    if with_runtime:  # first, since it may fail and tracing is slow
+        _fetch_runtime(folder / "runtime")
+    logger.info("tracing the model")
+    graph = trace(model)
     (folder / "onnx").mkdir()
-    (folder / "onnx/model.onnx").write_bytes(build_graph(model).SerializeToString())
+    (folder / "onnx/model.onnx").write_bytes(graph.SerializeToString())
     if int8:
-        (folder / "onnx/model_quantized.onnx").write_bytes(build_graph(model, "q8").SerializeToString())
-        (folder / "onnx/model_int8.onnx").write_bytes(build_graph(model, "int8").SerializeToString())
+        (folder / "onnx/model_quantized.onnx").write_bytes(quantise(graph, "q8").SerializeToString())
+        (folder / "onnx/model_int8.onnx").write_bytes(quantise(graph, "int8").SerializeToString())
     # Unless told, transformers.js asks for the quantised file in a browser, whether or not there is one.
     write_settings(model, folder, **{"transformers.js_config": {"dtype": "q8" if int8 else "fp32"}})
     save_tokenizer(tokenizer, folder)
@@ -50,8 +55,6 @@ def write_onnx(
     settings = json.loads(file.read_bytes()) | {"add_bos_token": bool(template_ids(tokenizer)[0])}
     file.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     shutil.copyfile(Path(__file__).with_name("index.html"), folder / "index.html")
-    if with_runtime:
-        _fetch_runtime(folder / "runtime")
 
 
 def _fetch_runtime(folder: Path) -> None:

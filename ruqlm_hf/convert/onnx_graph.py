@@ -1,53 +1,83 @@
-"""Build the ONNX graph of a model: one graph, with a KV cache, for the prompt and for every later step.
+"""Trace a model into one ONNX graph, with a KV cache, for the prompt and for every later step."""
 
-The graph is written node by node. Tracing takes far longer, and stores a tied embedding twice.
-Shapes: B rows, T new tokens, S cached and new tokens, K key heads, G query heads to each, D a head's width.
-"""
-
-from typing import Any
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import onnx
+import onnx_ir as ir
 import torch
 from onnx import TensorProto, helper
-from torch import nn
-from transformers import PreTrainedModel
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.pattern import RewriteRule
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
-from ..models.rotary import rope_frequencies
-from .onnx_nodes import Graph, Precision
+from ..models.masking import causal_mask
+from .weights import empty_model, fill
+
+_OPSET, _IR_VERSION = 18, 8
+# onnxruntime fuses an RMSNorm into one node only if it is written with a division.
+_DIVIDE = RewriteRule(lambda op, x, y: op.Mul(x, op.Reciprocal(y)), lambda op, x, y: op.Div(x, y))
 
 
-@torch.no_grad()
-def build_graph(model: PreTrainedModel, precision: Precision = "fp32") -> onnx.ModelProto:
+class _Step(nn.Module):
+    """A twin of the model, on the same weights, whose cache goes in and out as plain tensors."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        config = copy.deepcopy(model.config)
+        config._attn_implementation = "eager"  # traced, "sdpa" copies the cached keys twice more at each step
+        self.twin = fill(empty_model(config), model.state_dict())
+
+    def forward(self, ids: Tensor, real: Tensor, positions: Tensor, past: list[Tensor]) -> tuple[Tensor, ...]:
+        cache = DynamicCache(zip(past[::2], past[1::2], strict=True))
+        embeds = self.twin.get_input_embeddings()(ids)
+        # Made without the positions, as looking for packed documents takes an operator that ONNX lacks.
+        mask = causal_mask(self.twin.config, embeds, real, cache, None)
+        logits = self.twin(None, mask, positions, cache, embeds, return_dict=True).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+def trace(model: PreTrainedModel) -> onnx.ModelProto:
     """From `input_ids`, `attention_mask`, `position_ids` and `past_key_values.*` to `logits` and `present.*`."""
-    graph, config, backbone = Graph(precision), model.config, model.model
-    table = graph.store(backbone.embed_tokens.weight)
-    x = graph.rows(table, "input_ids")
-    rotation = _rotation(graph, config) if config.model_type == "ruqlm" else None
-    if rotation is None:
-        x = graph("Add", x, graph("Gather", backbone.embed_positions.weight, "position_ids"))
-    mask = _mask(graph, group=_heads(config)[1])
-    for index, layer in enumerate(backbone.layers):
-        normed = _norm(graph, config, x, layer.input_layernorm)
-        x = graph("Add", x, _attention(graph, config, normed, layer.self_attn, index, mask, rotation))
-        x = graph(
-            "Add", x, _feed_forward(graph, config, _norm(graph, config, x, layer.post_attention_layernorm), layer.mlp)
+    inputs, outputs = _signature(model.config)
+    # The tracer takes a size of 0 or 1 for a constant.
+    sizes = {"batch_size": 2, "sequence_length": 3, "past_sequence_length": 4, "total_sequence_length": 7}
+    shapes = [x.type.tensor_type.shape.dim for x in inputs]
+    example = [torch.zeros([sizes.get(axis.dim_param, axis.dim_value) for axis in shape]) for shape in shapes]
+    free = [{i: torch.export.Dim.DYNAMIC for i, axis in enumerate(shape) if axis.dim_param} for shape in shapes]
+    with _quiet(), torch.no_grad():
+        program = torch.onnx.export(
+            _Step(model).eval(),
+            (*(x.long() for x in example[:3]), example[3:]),
+            dynamic_shapes=(*free[:3], free[3:]),
+            input_names=[x.name for x in inputs],
+            output_names=[x.name for x in outputs],
+            opset_version=_OPSET,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
         )
-    x = _norm(graph, config, x, backbone.norm)
-    x = graph.multiply(x, table) if config.tie_word_embeddings else graph.linear(x, model.lm_head)
-    graph("Identity", x, out="logits")
-    return graph.finish(*_signature(config))
+        assert program is not None
+        # Folding a weight's Transpose would store a tied embedding twice. A runtime folds it as it loads.
+        optimizer.optimize_ir(program.model, should_fold=lambda node: False if node.op_type == "Transpose" else None)
+        rewriter.rewrite(program.model, [_DIVIDE])
+    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
+    body = ir.to_proto(program.model.graph)
+    body = helper.make_graph(body.node, "decoder", inputs, outputs, body.initializer)
+    opsets = [helper.make_opsetid("", _OPSET)]
+    return helper.make_model(body, producer_name="ruqlm-hf", ir_version=_IR_VERSION, opset_imports=opsets)
 
 
-def _heads(config: Any) -> tuple[int, int, int]:
-    """K, G and D."""
-    return config.num_key_value_heads, config.num_attention_heads // config.num_key_value_heads, config.head_dim
-
-
-def _signature(config: Any) -> tuple[list[onnx.ValueInfoProto], list[onnx.ValueInfoProto]]:
+def _signature(config: PreTrainedConfig) -> tuple[list[onnx.ValueInfoProto], list[onnx.ValueInfoProto]]:
     def value(name: str, *shape: int | str, kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, kind, ["batch_size", *shape])  # transformers.js needs this name
 
-    key_heads, _, width = _heads(config)
+    key_heads, width = config.num_key_value_heads, config.head_dim
     new, past, total = "sequence_length", "past_sequence_length", "total_sequence_length"
     caches = [f"{layer}.{part}" for layer in range(config.num_hidden_layers) for part in ("key", "value")]
     lengths = {"input_ids": new, "attention_mask": total, "position_ids": new}
@@ -57,62 +87,14 @@ def _signature(config: Any) -> tuple[list[onnx.ValueInfoProto], list[onnx.ValueI
     return inputs, [value("logits", new, config.vocab_size), *outputs]
 
 
-def _mask(graph: Graph, group: int) -> str:
-    """[B, 1, G * T, S], to add to the scores. It is finite, so a padding token that sees nothing gives no NaN."""
-    new, total = (graph("Gather", graph("Shape", name), 1) for name in ("input_ids", "attention_mask"))
-    queries = graph("Unsqueeze", graph("Tile", graph("Range", graph("Sub", total, new), total, 1), [group]), [1])
-    causal = graph("LessOrEqual", graph("Range", 0, total, 1), queries)
-    real = graph("Cast", graph("Unsqueeze", "attention_mask", [1, 2]), to=TensorProto.BOOL)
-    return graph("Where", graph("And", causal, real), 0.0, -1e30)
-
-
-def _rotation(graph: Graph, config: Any) -> tuple[str, str]:
-    """Cosines and signed sines, [B, 1, T, D]."""
-    frequencies, gain = rope_frequencies(config)
-    positions = graph("Unsqueeze", graph("Cast", "position_ids", to=TensorProto.FLOAT), [1, 3])
-    angles = graph("Mul", positions, frequencies.repeat(2))
-    signs = torch.tensor([-gain, gain]).repeat_interleave(len(frequencies))
-    return graph("Mul", graph("Cos", angles), gain), graph("Mul", graph("Sin", angles), signs)
-
-
-def _norm(graph: Graph, config: Any, x: str, norm: nn.Module) -> str:
-    if config.model_type == "nanoslm":
-        return graph("LayerNormalization", x, norm.weight, norm.bias, epsilon=float(config.layer_norm_eps))
-    # In this order, onnxruntime fuses the nodes into one.
-    mean_square = graph("ReduceMean", graph("Pow", x, 2.0), [-1])
-    root = graph("Sqrt", graph("Add", mean_square, float(config.rms_norm_eps)))
-    return graph("Mul", graph("Div", x, root), norm.weight)
-
-
-def _attention(
-    graph: Graph, config: Any, x: str, attention: Any, index: int, mask: str, rotation: tuple[str, str] | None
-) -> str:
-    key_heads, group, width = _heads(config)
-    heads = key_heads * group
-    projected = graph.linear(x, attention.q_proj, attention.k_proj, attention.v_proj)
-    projected = graph("Transpose", graph("Reshape", projected, [0, 0, -1, width]), perm=[0, 2, 1, 3])
-    turning, value = graph.split(projected, [heads + key_heads, key_heads], axis=1)
-    if rotation:
-        swapped = graph("Concat", *reversed(graph.split(turning, [width // 2] * 2)), axis=-1)
-        turning = graph("Add", graph("Mul", turning, rotation[0]), graph("Mul", swapped, rotation[1]))
-    query, key = graph.split(turning, [heads, key_heads], axis=1)
-    key, value = (
-        graph("Concat", f"past_key_values.{index}.{part}", new, axis=2, out=f"present.{index}.{part}")
-        for part, new in (("key", key), ("value", value))
-    )
-    # A key head's queries are stacked as [B, K, G * T, D], so that the cache is never repeated.
-    query = graph("Reshape", graph("Mul", query, width**-0.5), [0, key_heads, -1, width])
-    scores = graph("MatMul", query, graph("Transpose", key, perm=[0, 1, 3, 2]))
-    weights = graph("Softmax", graph("Add", scores, mask), axis=-1)
-    mixed = graph("Reshape", graph("MatMul", weights, value), [0, heads, -1, width])
-    return graph.linear(graph("Reshape", graph("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1]), attention.o_proj)
-
-
-def _feed_forward(graph: Graph, config: Any, x: str, mlp: Any) -> str:
-    if config.model_type == "nanoslm":
-        up = graph.linear(x, mlp.up_proj)
-        hidden = graph("Mul", graph("Mul", up, graph("Add", graph("Erf", graph("Div", up, 2**0.5)), 1.0)), 0.5)
-    else:
-        gate, up = graph.split(graph.linear(x, mlp.gate_proj, mlp.up_proj), [config.intermediate_size] * 2)
-        hidden = graph("Mul", graph("Mul", gate, graph("Sigmoid", gate)), up)
-    return graph.linear(hidden, mlp.down_proj)
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns and logs about its own workings, which a user can do nothing about."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

@@ -123,6 +123,27 @@ def storyteller(wide_tokenizer):
 
 
 @pytest.fixture(scope="session")
+def _traces():
+    return {}
+
+
+@pytest.fixture(scope="module")
+def trace(_traces):
+    """Tracing is slow, so a module that uses this traces each model once a session. Models are told by their logits."""
+    from ruqlm_hf.convert import onnx_graph
+
+    def once(model, trace=onnx_graph.trace):
+        key = model(torch.arange(8)[None]).logits.detach().numpy().tobytes()
+        if key not in _traces:
+            _traces[key] = trace(model)
+        return _traces[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnx_graph, "trace", once)
+        yield once
+
+
+@pytest.fixture(scope="session")
 def program():
     """Finds an outside program. Without it a test is skipped, except in CI, where it fails."""
 

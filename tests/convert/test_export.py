@@ -117,9 +117,9 @@ def test_a_wrong_request_is_refused_and_writes_nothing(cli, saved, tiny_model, t
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("extra", ["gguf", "onnx"])
-def test_a_missing_extra_gets_the_install_command(tiny_model, tmp_path, monkeypatch, extra):
-    monkeypatch.setitem(sys.modules, extra, None)
+@pytest.mark.parametrize(("extra", "module"), [("gguf", "gguf"), ("onnx", "onnx"), ("onnx", "onnxscript")])
+def test_a_missing_extra_gets_the_install_command(tiny_model, tmp_path, monkeypatch, extra, module):
+    monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(RuqLMError, match=rf'pip install "\.\[{extra}\]"'):
         export_model(tiny_model("ruqlm"), extra, tmp_path / "out")
 
@@ -134,6 +134,7 @@ def test_force_never_replaces_the_source(tmp_path):
         convert_checkpoint(tmp_path, tmp_path, dtype="float16", force=True)
 
 
+@pytest.mark.usefixtures("trace")
 @pytest.mark.parametrize("format", [*FORMATS, "convert"])
 def test_a_full_disk_leaves_the_old_result_whole(cli, saved, tiny_model, tokenizer, tmp_path, format):
     resource = pytest.importorskip("resource")

@@ -2,6 +2,10 @@
 
 import copy
 import json
+import logging
+import subprocess
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -14,12 +18,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ruqlm_hf import RuqLMError, export_model
-from ruqlm_hf.convert.onnx_graph import build_graph
+from ruqlm_hf.convert.onnx_int8 import quantise
 from ruqlm_hf.data.stories import sample_stories
+
+pytestmark = pytest.mark.usefixtures("trace")
 
 QUANTISED = ["model_quantized", "model_int8"]
 VARIANTS = {
-    "ruqlm": ("ruqlm", {}),
+    "ruqlm": ("ruqlm", {"num_hidden_layers": 2}),
     "grouped-untied": ("ruqlm", {"num_key_value_heads": 2, "tie_word_embeddings": False, "rms_norm_eps": 0.01}),
     "yarn": ("ruqlm", {"num_key_value_heads": 1, "rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
     "nanoslm": ("nanoslm", {"layer_norm_eps": 0.01}),
@@ -70,15 +76,15 @@ def assert_as_close_as_q8_0(logits, model, ids, round_inputs):
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
-def exported(request, tiny_model, tokenizer, tmp_path_factory):
+def exported(request, trace, tiny_model, tokenizer, tmp_path_factory):
     arch, config = VARIANTS[request.param]
-    model = tiny_model(arch, vocab_size=512, **config)
+    model = tiny_model(arch, vocab_size=512, **{"num_hidden_layers": 1} | config)
     folder = export_model(model, "onnx", tmp_path_factory.mktemp("onnx"), tokenizer=tokenizer, int8=True)
     return model, folder, open_session(folder / "onnx/model.onnx")
 
 
-def test_the_graph_gives_the_native_logits(golden):
-    logits = run(open_session(build_graph(golden.model).SerializeToString()), golden.expected["input_ids"])
+def test_the_graph_gives_the_native_logits(trace, golden):
+    logits = run(open_session(trace(golden.model).SerializeToString()), golden.expected["input_ids"])
     torch.testing.assert_close(logits, golden.expected["logits"], atol=1e-4, rtol=0)
 
 
@@ -115,6 +121,40 @@ def test_the_files_are_valid_and_store_each_weight_once(exported):
     assert json.loads((folder / "config.json").read_text())["model_type"] in ("llama", "gpt2")
 
 
+def test_the_files_hold_no_metadata_and_no_path(exported):
+    for file in exported[1].glob("onnx/*.onnx"):
+        graph = onnx.load(file)
+        body = graph.graph
+        parts = [graph, body, *body.node, *body.initializer, *body.input, *body.output, *body.value_info]
+        assert not any(part.metadata_props or part.doc_string for part in parts)
+        assert not any(x.encode() in file.read_bytes() for x in ("site-packages", "ruqlm_hf", "layers.py"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["linear", "llama3"])
+def test_the_other_scalings_trace_from_a_model_in_training_and_leave_it_alone(tiny_model, tokenizer, tmp_path, kind):
+    bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+    rope = {"rope_type": kind, "factor": 2.0} | (bands if kind == "llama3" else {})
+    model = tiny_model("ruqlm", vocab_size=512, num_hidden_layers=1, dropout=0.5, rope_parameters=rope)
+    ids = torch.randint(512, (2, 20))
+    expected, config = model(ids).logits, model.config.to_dict()
+    export_model(model.train(), "onnx", tmp_path, tokenizer=tokenizer, int8=True)
+    assert model.training and model.config.to_dict() == config and model.config._attn_implementation == "sdpa"
+    assert torch.equal(model.eval()(ids).logits, expected) and not logging.root.manager.disable
+    logits = run(open_session(tmp_path / "onnx/model.onnx"), ids, cuts=[5, 6])
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_command_prints_nothing_of_the_exporters(saved, tiny_model, tokenizer, tmp_path):
+    source = saved(tiny_model("ruqlm", vocab_size=512, num_hidden_layers=1), tokenizer)
+    command = [Path(sys.executable).with_name("ruqlm"), "export", source, "--format", "onnx", "--int8", "--out", "web"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("web: onnx") and done.stdout.count("\n") == 1
+    tracing, page = done.stderr.splitlines()
+    assert "tracing the model" in tracing and "--with-runtime" in page
+
+
 def test_the_runtime_needs_npm(tiny_model, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(RuqLMError, match="npm, which is not installed"):
@@ -137,12 +177,12 @@ def test_int8_keeps_a_trained_models_perplexity(storyteller, wide_tokenizer, tmp
 
 
 @pytest.mark.parametrize("precision", ["q8", "int8"])
-def test_an_outlier_in_the_activations_does_not_ruin_the_rest(tiny_model, precision):
+def test_an_outlier_in_the_activations_does_not_ruin_the_rest(trace, tiny_model, precision):
     """Larger trained models have a few such channels. This one is a thousand times the rest, and feeds nothing."""
-    model = tiny_model("ruqlm", intermediate_size=1024)
+    model = tiny_model("ruqlm", intermediate_size=1024, num_hidden_layers=1)
     ids = torch.randint(96, (2, 20), generator=torch.Generator().manual_seed(0))
     for layer in model.model.layers:
         layer.mlp.up_proj.weight.data[0] *= 1000
         layer.mlp.down_proj.weight.data[:, 0] = 0
-    logits = run(open_session(build_graph(model, precision).SerializeToString()), ids)
+    logits = run(open_session(quantise(trace(model), precision).SerializeToString()), ids)
     assert_as_close_as_q8_0(logits, model, ids, round_inputs=precision == "int8")

@@ -10,7 +10,7 @@ import pytest
 from ruqlm_hf import export_model
 from ruqlm_hf.convert.tokenizer import read_tokenizer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("trace")]
 
 NPM_CACHE = Path(__file__).parents[2] / ".tools/npm"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
