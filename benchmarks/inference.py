@@ -1,4 +1,4 @@
-"""Scoring, plain forward passes, stock Trainer steps and start-up, each against stock Llama of the same shape."""
+"""Scoring, forward passes, beams, stock Trainer steps and start-up, each against stock Llama of the same shape."""
 
 import argparse
 import json
@@ -83,6 +83,11 @@ def main() -> None:
                     compare(
                         f"{size}: forward, {shape[0]} x {shape[1]}", partial(stock, ids), partial(ours, ids), rounds
                     )
+            padded = {"input_ids": torch.randint(3, 8192, (2, 8)), "attention_mask": torch.ones(2, 8, dtype=torch.long)}
+            padded["attention_mask"][0, :3] = 0
+            beams = dict(num_beams=4, do_sample=False, min_new_tokens=24, max_new_tokens=24, **padded)
+            searches = (partial(model.generate, **beams) for model in (stock, ours))
+            compare(f"{size}: 4 beams, 2 padded rows", next(searches), next(searches), 2 * options.rounds)
             steps = (partial(stock_steps, model, folder) for model in (stock, ours))
             compare(f"{size}: 3 stock Trainer steps", next(steps), next(steps), options.rounds)
 

@@ -13,7 +13,7 @@ from ..models.configuration import DecoderConfig
 from ..presets import count_parameters
 
 # What training sustains, roughly. They size the default budget and the first estimate of a run's time.
-_CPU_FLOPS = {torch.bfloat16: 2.6e11, torch.float32: 6e10}  # on one core
+_CPU_FLOPS = {torch.bfloat16: 3.8e11, torch.float32: 9e10}  # on one core
 _GPU_FLOPS = 1e13
 _COMPILE_AFTER_SECONDS = 1800
 
@@ -33,7 +33,7 @@ def tokens_per_second(config: DecoderConfig, device: torch.device, dtype: torch.
     if device.type != "cpu":
         return _GPU_FLOPS / products
     cores = torch.get_num_threads() ** 0.75  # small products do not spread perfectly
-    elementwise_seconds = 2e-8 * layers * width + 5e-10 * config.vocab_size
+    elementwise_seconds = layers * (3.3e-6 + 2.6e-8 * width) + 5.6e-10 * config.vocab_size
     return cores / (products / _CPU_FLOPS.get(dtype, _CPU_FLOPS[torch.float32]) + elementwise_seconds)
 
 
