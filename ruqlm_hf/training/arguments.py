@@ -88,7 +88,7 @@ class RuqLMTrainingArguments(TrainingArguments):
             on_cpu = self.device.type == "cpu"
             if self.max_steps > 0:  # the budget then depends on the batch, and the batch on the budget
                 tokens = self.max_steps * choose_batch_tokens(self.max_steps * 2048, on_cpu)
-            wanted = min(choose_batch_tokens(tokens, on_cpu) / row_tokens, (rows or math.inf) / 4)
+            wanted = min(choose_batch_tokens(tokens, on_cpu, bool(args.muon)) / row_tokens, (rows or math.inf) / 4)
             args.per_device_train_batch_size = max(round(wanted / spread), 1)
         batch_tokens = (args.per_device_train_batch_size or 1) * spread * row_tokens
         if self.max_steps > 0:

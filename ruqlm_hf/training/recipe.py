@@ -10,7 +10,7 @@ Start = Literal["scratch", "trained", "adapter"]
 
 WARMUP_SHARE = 0.03
 DECAY_SHARE = 0.5  # the rate falls linearly to 0 over this last share of the steps
-_FINE_TUNING_DIVISOR = 5
+_FINE_TUNING_DIVISOR = 6
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,10 @@ class Recipe:
     warmup_steps: float = WARMUP_SHARE
 
 
-def choose_batch_tokens(tokens: float, on_cpu: bool) -> int:
+def choose_batch_tokens(tokens: float, on_cpu: bool, muon: bool = True) -> int:
     """Tokens a step. A short run needs many steps more than it needs quiet gradients; a GPU needs work to do."""
-    return max(2 ** round(math.log2(_ideal_batch_tokens(tokens))), 512 if on_cpu else 4096)
+    ideal = _ideal_batch_tokens(tokens) / (1 if muon else 4)
+    return max(2 ** round(math.log2(ideal)), 512 if on_cpu else 4096)
 
 
 def choose_recipe(width: int, tokens: float, batch_tokens: int, passes: float, start: Start, muon: bool) -> Recipe:
@@ -33,21 +34,21 @@ def choose_recipe(width: int, tokens: float, batch_tokens: int, passes: float, s
         return Recipe(2e-3, 2e-3, 0.0, 0.0, 0.9)
     if muon:
         scale = min(math.sqrt(batch_tokens / _ideal_batch_tokens(tokens)), 1.5)  # noisier gradients, smaller steps
-        rates = [0.007 * scale, 0.025 * (64 / width) ** 0.5 * scale]
+        rates = [0.011 * (64 / width) ** 0.25 * scale, 0.045 * (64 / width) ** 0.85 * scale]
     else:
-        rates = [0.003 * (64 / width) ** 0.66] * 2
+        rates = [0.0025 * (64 / width) ** 0.9] * 2
     if start == "trained":
         rates = [rate / _FINE_TUNING_DIVISOR for rate in rates]
     # Text seen again and again gets memorised, so the weights should forget a share of each pass before the next.
     forgotten = 0.15 * math.log2(max(passes, 1)) * (start == "scratch")
     steps_per_pass = tokens / batch_tokens / passes
     decay, embedding_decay = (min(forgotten / (rate * steps_per_pass), 1.0) for rate in rates)
-    return Recipe(rates[0], rates[1], max(decay, 0.05), embedding_decay, 0.7 if muon else 0.9)
+    return Recipe(rates[0], rates[1], max(decay, 0.05), embedding_decay, 0.6 if muon else 0.9)
 
 
 def choose_dropout(passes: float) -> float:
     """Until the text has been seen several times, dropout only slows learning."""
-    return 0.0 if passes <= 5 else 0.1
+    return 0.0 if passes <= 5 else 0.1 if passes <= 10 else 0.2
 
 
 def _ideal_batch_tokens(tokens: float) -> float:

@@ -140,7 +140,7 @@ def make_plan(
     if name is None:
         tokens = min(tokens, _FINE_TUNING_PASSES * corpus_tokens)
     tokens = settings.tokens or max(tokens, 32 * context * processes)  # enough steps for a schedule
-    wanted = min(choose_batch_tokens(tokens, device.type == "cpu") / context, rows)
+    wanted = min(choose_batch_tokens(tokens, device.type == "cpu", settings.optimizer != "adamw") / context, rows)
     batch_size = settings.batch_size or max(round(wanted / processes), 1) * processes
     if batch_size % processes:
         raise RuqLMError(f"--batch-size {batch_size} does not divide among {processes} processes")
