@@ -53,9 +53,10 @@ def command(
     from ruqlm_hf.training.processes import is_first_process, process_count
     from ruqlm_hf.training.run import train_model
 
-    given: dict[str, Any] = invocation.params | {"strip_diacritics": strip_diacritics or None, "lora": lora or None}
+    absent_is_none = {"data": data or None, "strip_diacritics": strip_diacritics or None, "lora": lora or None}
+    given: dict[str, Any] = invocation.params | absent_is_none
     try:
-        result = train_model(**given | {"data": data or None})
+        result = train_model(**given)
     except KeyboardInterrupt as stop:
         if is_first_process() and (out / "checkpoints").is_dir():
             words = [word for word in invocation.obj if word not in ("--force", "--resume")]
