@@ -61,7 +61,7 @@ def test_generating_from_a_packed_prompt_reads_only_its_last_document(model):
     padding=st.integers(0, 3),
 )
 def test_any_split_into_chunks_equals_one_pass(tiny_model, arch, attention, cuts, static, name, packed, padding):
-    model = tiny_model(arch, attn_implementation=attention)
+    model = tiny_model(arch, attn_implementation=attention).double()
     mask = torch.ones_like(IDS)
     mask[1, :padding] = 0
     cache = StaticCache(model.config, max_cache_len=20) if static else DynamicCache()

@@ -27,7 +27,7 @@ def assert_same_outputs(ours, stock):
     ids = torch.randint(ours.config.vocab_size, (2, 32))
     found, expected = ours(ids, labels=ids), stock.eval()(ids, labels=ids)
     assert_close(found.logits, expected.logits, atol=1e-5 * expected.logits.abs().max().item(), rtol=0)
-    assert_close(found.loss, expected.loss, atol=0, rtol=1e-5)
+    assert_close(found.loss.float(), expected.loss.float(), atol=0, rtol=1e-5)
 
 
 @given(SHAPES, st.integers(1, 3), st.integers(1, 3), st.integers(2, 8), st.booleans(), st.sampled_from([50.0, 1e4]))
@@ -56,4 +56,4 @@ def test_nanoslm_equals_gpt2(tiny_model, shape, heads, head_dim):
         block.ln_1, block.ln_2 = layer.input_layernorm, layer.post_attention_layernorm
         block.attn.c_attn.weight.data = torch.cat([getattr(attention, f"{x}_proj").weight for x in "qkv"]).T
         block.attn.c_proj, block.mlp.c_fc, block.mlp.c_proj = attention.o_proj, layer.mlp.up_proj, layer.mlp.down_proj
-    assert_same_outputs(ours, stock)
+    assert_same_outputs(ours.double(), stock.double())

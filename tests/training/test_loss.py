@@ -86,13 +86,13 @@ def test_the_fused_loss_never_holds_all_the_logits(tiny_model):
 )
 def test_blockwise_attention_equals_the_stock_one(tiny_model, arch, length, starts, packed):
     model = tiny_model(arch, max_position_embeddings=384, **{"num_key_value_heads": 2} if arch == "ruqlm" else {})
-    inputs = batch(len(starts), length)
+    model, inputs = model.double(), batch(len(starts), length)  # so that rounding can neither hide nor fake a fault
     if packed:
         positions = [[i - max(s for s in {0, *row} if s <= i) for i in range(length)] for row in starts]
         inputs["position_ids"] = torch.tensor(positions)
     expected = loss_and_gradients(model, **inputs)
     with blockwise(model):
-        assert_same(loss_and_gradients(model, **inputs, loss_only=True, blocks=[]), expected)
+        assert_same(loss_and_gradients(model, **inputs, loss_only=True, blocks=[]), expected, tolerance=1e-10)
     assert model.config._attn_implementation == "sdpa"
 
 
