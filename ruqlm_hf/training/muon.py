@@ -8,14 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from .hardware import fast_dtype
 
-
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Bring every singular value near 1, by five Newton-Schulz steps on [count, rows, columns]."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
-    x = x.to(torch.bfloat16 if fast_dtype(x.device) == torch.bfloat16 else torch.float32)
+    x = x.to(dtype)
     for _ in range(5):
         gram = x.mT @ x if tall else x @ x.mT  # the smaller of the two
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
@@ -27,8 +25,11 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Groups marked `muon=True` take orthogonalised momentum, evened out between rows. Other groups take AdamW."""
 
-    def __init__(self, groups: list[dict[str, Any]], momentum: float, betas: tuple[float, float], eps: float) -> None:
-        super().__init__(groups, {"muon": False, "momentum": momentum, "betas": betas, "eps": eps, "weight_decay": 0.0})
+    def __init__(
+        self, groups: list[dict[str, Any]], momentum: float, betas: tuple[float, float], eps: float, bf16: bool = False
+    ) -> None:
+        defaults = {"muon": False, "momentum": momentum, "betas": betas, "eps": eps, "weight_decay": 0.0, "bf16": bf16}
+        super().__init__(groups, defaults)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -52,7 +53,8 @@ class Muon(torch.optim.Optimizer):
         row_powers = self._buffers(weights, "row_power", lambda weight: weight.new_zeros(rows, 1))
         grads = [weight.grad for weight in weights]
         torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
-        update = orthogonalise(torch.stack(torch._foreach_lerp(grads, momenta, group["momentum"])).float())
+        ahead = torch.stack(torch._foreach_lerp(grads, momenta, group["momentum"])).float()
+        update = orthogonalise(ahead, torch.bfloat16 if group["bf16"] else torch.float32)
 
         # An orthogonal matrix can still starve some neurons: divide each row by its running size, keeping the total.
         power = torch.linalg.vector_norm(update, dim=2, keepdim=True).square()

@@ -16,7 +16,7 @@ from ..models.loss import IGNORED
 from .arguments import RuqLMTrainingArguments
 from .attention import BLOCK, blockwise
 from .evaluation import is_language_model
-from .hardware import keep_freed_memory
+from .hardware import fast_dtype, keep_freed_memory
 from .muon import Muon, split_parameters
 
 Batch = dict[str, Any]
@@ -63,7 +63,8 @@ class RuqLMTrainer(Trainer):
                 {"params": vectors, "lr": args.learning_rate / 2},
             ]
             groups = [group for group in groups if group["params"]]
-            self.optimizer = Muon(groups, 0.9, (args.adam_beta1, args.adam_beta2), args.adam_epsilon)
+            bf16 = args.bf16 and fast_dtype(args.device) == torch.bfloat16
+            self.optimizer = Muon(groups, 0.9, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, bf16)
         return super().create_optimizer(model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ruqlm_hf.training import muon
 from ruqlm_hf.training.muon import Muon, orthogonalise, split_parameters
 
 
@@ -16,19 +15,17 @@ def optimizer(weights, **group):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(3, 16, 40), (3, 40, 16)])
-def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(monkeypatch, shape, dtype):
-    monkeypatch.setattr(muon, "fast_dtype", lambda _: dtype)
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape, dtype):
     torch.manual_seed(0)
     matrices = torch.randn(shape) * torch.tensor([1e-6, 1, 1e4]).view(3, 1, 1)
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    core = left.mT @ orthogonalise(matrices) @ right.mT
+    core = left.mT @ orthogonalise(matrices, dtype) @ right.mT
     values = core.diagonal(dim1=1, dim2=2)
     assert values.min() > 0.6 and values.max() < 1.25
     assert (core - values.diag_embed()).abs().max() < 0.05
 
 
-def test_batching_matrices_changes_no_update(monkeypatch):
-    monkeypatch.setattr(muon, "fast_dtype", lambda _: torch.float32)
+def test_batching_matrices_changes_no_update():
     torch.manual_seed(0)
     together = [torch.randn(shape, requires_grad=True) for shape in [(8, 8), (12, 8), (8, 8), (12, 8)]]
     alone = copy.deepcopy(together)
