@@ -10,7 +10,7 @@ Source = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
 _FILE_NAME = re.compile(
-    r".*\.(txt|text|md|markdown|jsonl|ndjson|json|csv|tsv|xlsx?|parquet|gz|zip|docx?|pdf"
+    r".*\.(txt|text|md|markdown|jsonl|ndjson|json|csv|tsv|xls[xm]?|parquet|gz|zip|docx?|pdf"
     r"|pth?|bin|ckpt|safetensors|gguf|onnx)",
     re.IGNORECASE,
 )

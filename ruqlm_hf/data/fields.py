@@ -1,9 +1,11 @@
 """Find the text, or the prompt and the answer, among the fields of a record."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from statistics import mean
 from typing import Any
 
@@ -12,8 +14,11 @@ from .records import Completion, Conversation, Example
 Row = Mapping[str, Any]
 Extractor = Callable[[Row], str | Example]
 
+_TEXT_NAMES: tuple[str, ...]
 _TEXT_NAMES = ("text", "content", "body", "story", "article", "document", "sentence", "conversations", "conversation")
-_TEXT_NAMES_ARABIC = ("نص", "النص", "محتوى", "المحتوى", "قصة", "القصة", "الجملة")
+_TEXT_NAMES += ("نص", "النص", "محتوى", "المحتوى", "قصة", "القصة", "الجملة")
+_PROSE_WORDS = 3
+_LABEL = re.compile(r" ?[\w./:-]{1,64} ?")  # no mark that ends or divides a sentence in a script without spaces
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
@@ -23,8 +28,8 @@ class BadRecord(Exception):
 
 @lru_cache(maxsize=1024)
 def canonical(name: str) -> str:
-    """A field's name without regard to case, spacing or direction marks."""
-    return "".join(filter(str.isalnum, name.casefold()))
+    """A field's name without regard to case, spacing or direction marks. "Text #" is not "Text"."""
+    return "".join(character for character in name.casefold() if character.isalnum() or character == "#")
 
 
 @lru_cache(maxsize=256)
@@ -44,19 +49,51 @@ def named_extractor(names: tuple[str, ...], text_field: str | None) -> Extractor
     if "instruction" in field and (output := field.get("output") or field.get("response")):
         asked = [field[name] for name in ("instruction", "input", "context") if name in field]
         return lambda row: _instruction(row, field.get("system"), asked, output)
-    known = [field[name] for name in _TEXT_NAMES + _TEXT_NAMES_ARABIC if name in field]
+    known = [field[name] for name in _TEXT_NAMES if name in field]
     return _text_of(known[0]) if "text" in field or len(known) == 1 else None
+
+
+def is_misnamed(rows: Sequence[Row]) -> bool:
+    """Whether the only names that point to the text, such as `article`, head ids or labels beside a field of prose."""
+    rest = tuple(name for name in rows[0] if not (canonical(name) in _TEXT_NAMES and _holds_labels(name, rows)))
+    if len(rest) == len(rows[0]) or named_extractor(rest, None):
+        return False
+    return any(words >= _PROSE_WORDS for words in _words(rows).values())
 
 
 def evident_field(rows: Sequence[Row]) -> str | None:
     """The only field that holds prose, or failing that the only one with letters."""
+    words = _words(rows)
+    prose = [name for name, count in words.items() if count >= _PROSE_WORDS] or list(words)
+    return prose[0] if len(prose) == 1 else None
+
+
+def longest_string(value: Any) -> str:
+    """The longest string in a value, or among the first that it holds at any depth."""
+    return max(islice(_strings(value), 1000), key=len, default="")
+
+
+def _holds_labels(name: str, rows: Sequence[Row]) -> bool:
+    values = [row[name] for row in rows if row.get(name)]
+    return bool(values) and all(isinstance(value, int | str) and _LABEL.fullmatch(str(value)) for value in values)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
+
+
+def _words(rows: Sequence[Row]) -> dict[str, float]:
+    """The mean number of words in each field that has letters. Lists count, or a title would pass for the text."""
     words: dict[str, list[int]] = {}
     for row in rows:
         for name, value in row.items():
-            if isinstance(value, str) and any(map(str.isalpha, value[:1000])):
-                words.setdefault(name, []).append(sum(not word[0].isdigit() for word in value[:1000].split()))
-    prose = [name for name, counts in words.items() if mean(counts) >= 3] or list(words)
-    return prose[0] if len(prose) == 1 else None
+            if any(map(str.isalpha, text := longest_string(value)[:1000])):
+                words.setdefault(name, []).append(sum(not word[0].isdigit() for word in text.split()))
+    return {name: mean(counts) for name, counts in words.items()}
 
 
 def missing_field(names: Sequence[str], text_field: str | None, others: Iterable[Row]) -> BadRecord:

@@ -12,7 +12,9 @@ from .files import open_text
 from .records import MAX_RECORD, Passage, passages
 
 SEPARATOR = "<|endoftext|>"
-_SEPARATOR_LINE = re.compile(rf"\n[ \t]{{0,64}}{re.escape(SEPARATOR)}[ \t]{{0,64}}(?=\n)")
+# Editors put direction marks around Latin letters in Arabic text, and files joined with `cat` keep their BOMs.
+_UNSEEN = "[ \t\xa0\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff]{0,64}"
+_SEPARATOR_LINE = re.compile(rf"\n{_UNSEEN}{re.escape(SEPARATOR)}{_UNSEEN}(?=\n)")
 _LOOKBACK = 256  # longer than any separator line
 _CHUNK = 1 << 18
 
@@ -44,7 +46,7 @@ def _stripped(chunks: Iterable[str], path: Path) -> Iterator[str]:
     started, space = False, ""
     for chunk in chunks:
         if not started:
-            chunk = chunk.lstrip()
+            chunk = chunk.lstrip().removeprefix("\ufeff").lstrip()
         if text := chunk.rstrip():
             yield space + text
             started, space = True, ""

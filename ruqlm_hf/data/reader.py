@@ -12,7 +12,16 @@ from typing import Any
 from ruqlm_base.errors import RuqLMError, first_line, import_extra
 from ruqlm_base.sources import Source, check_source, is_hub_id
 
-from .fields import BadRecord, Row, evident_field, missing_field, named_extractor
+from .fields import (
+    BadRecord,
+    Row,
+    canonical,
+    evident_field,
+    is_misnamed,
+    longest_string,
+    missing_field,
+    named_extractor,
+)
 from .files import data_files, file_format
 from .json_values import json_rows
 from .plain import read_plain
@@ -37,7 +46,10 @@ class _Wanted:
 
     def field_for(self, name: str, sample: list[dict[str, Any]]) -> str | None:
         """The field to read in a file that starts with these rows, or None to go by each record's names."""
-        if any(named_extractor(tuple(row), self.field) for row in sample):
+        if self.field is None and "text" not in map(canonical, sample[0]) and is_misnamed(sample):
+            if evident_field(sample) is None:
+                raise RuqLMError(f"{name}: {missing_field(list(sample[0]), None, [])}")
+        elif any(named_extractor(tuple(row), self.field) for row in sample):
             self.found = True
             return self.field
         if self.field is None:
@@ -171,7 +183,11 @@ def _wrapped(value: Any, text_field: str | None) -> list[Any] | None:
         return None
     lists = [items for items in value.values() if isinstance(items, list) and items]
     tables = [items for items in lists if isinstance(items[0], dict)] or lists * (len(value) == 1)
-    return tables[0] if len(tables) == 1 else None
+    if len(tables) != 1:
+        return None
+    # One story with a list of tags has the same shape.
+    own = max((len(item) for item in value.values() if isinstance(item, str)), default=0)
+    return tables[0] if text_field or len(tables[0]) * len(longest_string(tables[0])) >= own else None
 
 
 def _is_usable(content: object) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ruqlm_base.errors import RuqLMError, first_line
 
-from .fields import named_extractor
+from .fields import is_misnamed, named_extractor
 from .files import open_bytes, open_text
 from .records import MAX_RECORD
 
@@ -72,6 +72,9 @@ def xlsx_sheets(path: Path, text_field: str | None) -> Iterator[tuple[str, Rows]
             headers = {sheet: _find_header(sample, text_field) for sheet, sample in samples.items() if sample}
             visible = [sheet for sheet in headers if sheet.sheet_state == "visible"]
             chosen = [sheet for sheet in visible if headers[sheet].known] or visible
+            if len(chosen) > 1 and not headers[chosen[0]].known:
+                titles = ", ".join(repr(sheet.title) for sheet in chosen)
+                logger.info(f"{path}: reading the sheets {titles}; --text-field keeps those that have its column")
             for sheet, header in headers.items():
                 name = f"{path}, sheet {sheet.title!r}"
                 if sheet in chosen:
@@ -172,8 +175,12 @@ def _find_header(sample: list[Cells], text_field: str | None) -> _Header:
     if not sample:
         return _Header(False, False, 0, 0, 0)
     usual = median_high(_width(row) for _, row in sample)
-    first_full = next(cells for cells in sample if _width(cells[1]) >= usual)
+    first_full, *later = [cells for cells in sample if _width(cells[1]) >= usual]
+    if later and _groups_columns(first_full[1], later[0][1]):
+        first_full = later[0]
     candidates = [cells for cells in sample[:_TITLE_ROWS] if _are_names(cells[1])]
+    if text_field is None:
+        candidates = [cells for cells in candidates if cells[0] <= first_full[0] or not _is_data(cells, sample)]
     # Odd names ("What happened?", "2024") may stand beside a known one, which unlike a label does not recur below.
     seen = {cell for line, row in sample if line > first_full[0] for cell in row}
     if not (text_field or "").isdigit():
@@ -185,6 +192,18 @@ def _find_header(sample: list[Cells], text_field: str | None) -> _Header:
     # A short first row in a table of short rows is as likely to be data.
     named = bool(known) or (_are_names(names) and not (below and all(map(_are_names, below))))
     return _Header(bool(known), named, fit, len(names), line * named)
+
+
+def _groups_columns(row: list[str], below: list[str]) -> bool:
+    """Whether a row holds headings that each span several of the names below it."""
+    return "" in row[1 : _width(row)] and all(below[1 : _width(row)]) and _are_names(below)
+
+
+def _is_data(cells: Cells, sample: list[Cells]) -> bool:
+    """Whether a row only seems a header because a category or a short entry in it is "story" or the like."""
+    line, names = cells
+    rows = [dict(zip(names, row, strict=False)) for number, row in sample if number > line]
+    return not rows or is_misnamed(rows)
 
 
 def _are_names(row: list[str]) -> bool:

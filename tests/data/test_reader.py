@@ -72,6 +72,11 @@ TEXT_FORMS = {
     "padded title.csv": table([["Stories", ""], ["", ""], *ROWS], ";"),
     "hint.csv": "sep=;\n" + table(ROWS, ";"),
     "one column.csv": table([row[1:] for row in ROWS]),
+    "grouped.csv": table([["Details", "", "Votes"], ["id", "Proverb", "up"], *([*row, "3"] for row in ROWS[1:])]),
+    "numbered.csv": table([["Text #", "Text"], *ROWS[1:]]),
+    "article ids.csv": table([["article", "paragraph"], *ROWS[1:]]),
+    "titled ids.csv": "Stories, first draft\n" + table([["article", "text"], *ROWS[1:]]),
+    "document ids.jsonl": "".join(json.dumps({"document": f"doc-{n}", "line": t}) + "\n" for n, t in ROWS[1:]),
     "index.csv": table([["", "Proverb"], *ROWS[1:]]),
     "odd names.csv": table([["Who wrote it, and when?", "story"], *ROWS[1:]]),
     "no header.tsv": table(ROWS[1:], "\t"),
@@ -121,6 +126,20 @@ def test_workbooks_and_parquet_give_the_same_documents(write, name):
             ["It was a dark night.", "Roses are red.", "The end came."],
         ),
         ("a.csv", "Saying,when\nLook before you leap,3 March 2024\n", ["Look before you leap"]),
+        (
+            "a.csv",
+            "كلمة,معنى\nكتاب,شيء يقرأ في المدرسة\nقصة,حكاية\nقط,حيوان أليف يعيش في البيت\n",
+            ["شيء يقرأ في المدرسة", "حكاية", "حيوان أليف يعيش في البيت"],
+        ),
+        (
+            "a.csv",
+            "from,type,said\nAli,text,See you\nSam,voice,I am on my way home now.\n",
+            ["See you", "I am on my way home now."],
+        ),
+        ("a.csv", "text,gloss\ncat,an animal that says meow\n", ["cat"]),
+        ("a.csv", "content,source\n从前有一只猫。,A book of old tales\n", ["从前有一只猫。"]),
+        ("a.json", '{"tale": "It was a dark night.", "tags": [{"name": "night"}]}', ["It was a dark night."]),
+        ("a.txt", "واحد\n\u200e<|endoftext|>\u200f\n\ufeffاثنان", ["واحد", "اثنان"]),
         ("a.csv", "word\nhello\n", ["word", "hello"]),
         ("a.tsv", 'id\ttext\n1\t"Hi," he said\n2\t"Open\n', ['"Hi," he said', '"Open']),
         ("a.jsonl", '{"text": 1.50}\n\ufeff{"text": "2024-01-02"}', ["1.50", "2024-01-02"]),
@@ -202,7 +221,9 @@ def test_what_is_left_out_is_noted(write, caplog):
     assert read(write("a.jsonl", [{"text": "a"}, {"text": None}, {"text": " "}])) == ["a"]
     read([write(name, (TEXT_FORMS | BINARY_FORMS)[name]) for name in ("titled.csv", "index.csv", "titled.XLSX")])
     read(write("a.txt", TEXTS[0], "cp1256"))
+    read(write("b.xlsx", workbook(Tales=[["id", "tale"], *ROWS[1:]], Notes=[["Typed last spring."]])))
     for note in (
+        "b.xlsx: reading the sheets 'Tales', 'Notes'",
         "a.jsonl: skipped 2 with no text or no answer, the first at line 2",
         "titled.csv, line 1: skipped, as it is above the header",
         "index.csv: reading the field 'Proverb'",
@@ -283,6 +304,8 @@ BROKEN = [
     ("a.jsonl", '{"messages": [{"role": "user"}]}', "line 1: every message needs"),
     ("a.jsonl", '{"messages": [{"role": "robot", "content": "a"}]}', "line 1: the role 'robot'"),
     ("a.jsonl", GOOD + '{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "line 2: .* more than 100 levels"),
+    ("a.json", '{"title": "My first story", "parts": ["It was late."]}', "fields are 'title', 'parts'"),
+    ("a.csv", "article,ar,en\n1,ذهب الولد مسرعا,The boy ran off.\n", "fields are 'article', 'ar', 'en'"),
     ("a.json", "[" * 100_000, "line 1: .* more than 100 levels"),
     ("a.jsonl", json.dumps({"prompt": "a" * 10**6, "completion": "b"}), "line 1: .* may have 1,000,000 characters"),
     ("a.json", f"[\n{GOOD},", "the file ends before its array does"),
