@@ -144,6 +144,8 @@ def remove(path: Path) -> None:
 
 
 def _check_writable(folder: Path) -> None:
+    if any("\ud800" <= character <= "\udfff" for character in str(folder)):  # tokenizers and safetensors refuse it
+        raise RuqLMError(f"cannot write in {folder}: its name is not valid Unicode; choose another")
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise RuqLMError(f"cannot write in {folder}: {nearest} is not a folder")

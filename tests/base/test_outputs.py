@@ -141,6 +141,7 @@ def test_an_output_of_the_wrong_kind_is_refused_even_with_force(tmp_path):
         (check_file, "file/inner", "file is not a folder"),
         (check_file, ".", "is a folder"),
         (check_file, "pipe", "a device or a pipe"),
+        (check_folder, "caf\udce9", "not valid Unicode"),  # how Python hands over a name in Latin-1
     ]:
         with pytest.raises(RuqLMError, match=reason):
             check(tmp_path / name, force=True)
