@@ -96,6 +96,8 @@ def read_request(
         raise Unsupported("use_cache is off, or logits_to_keep picks positions")
     vocab, as_dict = weights.config.vocab_size, bool(generation_config.return_dict_in_generate)
     prompt, padding = _read_prompt(input_ids, attention_mask, position_ids, vocab)
+    if getattr(generation_config, "_mask_length", prompt.shape[1]) != prompt.shape[1]:  # of a dropped mask of ones
+        raise Unsupported("attention_mask and input_ids differ in shape")
 
     limits = [rule.max_length for rule in stopping_criteria if type(rule) is MaxLengthCriteria]
     ends = [id for rule in stopping_criteria if type(rule) is EosTokenCriteria for id in _ids(rule.eos_token_id)]
@@ -106,7 +108,7 @@ def read_request(
         if len(pads) != 1 or not 0 <= pads[0] < vocab:
             raise Unsupported("pad_token_id is not in the vocabulary")
         pad = pads[0]
-    max_length = max(min(limits, default=2**62), prompt.shape[1] + 1)
+    max_length = max(math.ceil(min([*limits, 2**62])), prompt.shape[1] + 1)  # a limit may be NumPy's, or a float
 
     scores = as_dict and bool(generation_config.output_scores)
     sampling = Sampling(not generation_config.do_sample, vocab if generation_config.do_sample else 1)

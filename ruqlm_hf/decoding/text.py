@@ -50,7 +50,9 @@ def generate_text(
         logger.warning(f"the {kind} has {len(ids):,} tokens and the context holds {context:,}: only its end is read")
 
     stored = model.generation_config.eos_token_id
-    ends = options.setdefault("eos_token_id", sorted({tokenizer.eos_token_id, *_listed(stored)}))
+    ends = options.setdefault("eos_token_id", sorted({*_listed(tokenizer.eos_token_id), *_listed(stored)}))
+    options |= {"num_return_sequences": 1, "return_dict_in_generate": False}  # whatever the model's folder stores
+    beams = options.get("num_beams", model.generation_config.num_beams) or 1  # their text is known only at the end
     writer = _Writer(tokenizer, ids[-1:], _listed(ends), on_text)
     inputs = torch.tensor([ids], device=model.device)
     devices = [] if inputs.is_cpu else [model.device]
@@ -61,7 +63,7 @@ def generate_text(
             inputs,
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=max_new_tokens,
-            streamer=writer if on_text else None,
+            streamer=writer if on_text and beams == 1 else None,
             tokenizer=tokenizer,
             **options,
         )

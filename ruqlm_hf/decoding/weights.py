@@ -138,8 +138,12 @@ def _child(parent: nn.Module, name: str, kind: type) -> Any:
 
 
 def _hooked(module: nn.Module) -> bool:
-    """transformers leaves its own hooks on a model once hidden states were asked for; they change nothing."""
     if not module._forward_hooks:
         return bool(module._forward_pre_hooks)
-    origins = {getattr(hook, "__module__", None) for hook in module._forward_hooks.values()}
-    return bool(module._forward_pre_hooks) or origins != {"transformers.utils.output_capturing"}
+    return bool(module._forward_pre_hooks) or not all(map(_changes_nothing, module._forward_hooks.values()))
+
+
+def _changes_nothing(hook: Any) -> bool:
+    """transformers leaves its own hooks on a model after a request for hidden states, or gradient checkpointing."""
+    origin, name = getattr(hook, "__module__", None), getattr(hook, "__qualname__", "")
+    return origin == "transformers.utils.output_capturing" or name.startswith("PreTrainedModel.enable_input_require_")

@@ -65,6 +65,12 @@ def test_other_requests_take_the_stock_loop_and_refuse_int8(model, declined, ids
         declined(model, ids(1, 4), max_new_tokens=2, int8=True, **options)
 
 
+def test_new_tokens_given_alone_are_not_taken_for_the_cached_ones(model, declined, ids):
+    options = {"attention_mask": torch.ones(1, 6), "position_ids": torch.arange(4)[None], "max_new_tokens": 1}
+    output = declined(model, ids(1, 6)[:, 2:], cache=model(ids(1, 2)).cache, **options)
+    assert output[0, -1] == model(ids(1, 6)[:, 2:]).logits[0, -1].argmax()  # position 0 opens a document
+
+
 def test_autocast_and_global_hooks_take_the_stock_loop(model, declined, ids):
     with torch.autocast("cpu"):
         declined(model, ids(1, 4), max_new_tokens=1)
@@ -79,7 +85,8 @@ def test_the_switch_is_named_when_it_stops_int8(model, stock, ids):
 
 def test_the_hooks_that_transformers_leaves_behind_do_not_count(model, kernel, ids):
     logits = model(ids(1, 4), output_hidden_states=True).logits
-    assert model.model.layers[0]._forward_hooks
+    model.activation_checkpointing_enable()
+    assert model.model.layers[0]._forward_hooks and model.model.embed_tokens._forward_hooks
     assert kernel(model, ids(1, 4), max_new_tokens=1)[0, -1] == logits[0, -1].argmax()
 
 

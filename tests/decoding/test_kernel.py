@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -138,6 +139,11 @@ def test_memory_grows_with_the_text_and_not_with_its_limit(tiny_model, kernel, s
     expected = stock(model, ids(2, 3), max_length=80)
     assert torch.equal(kernel(model, ids(2, 3), max_new_tokens=10**12, stopping_criteria=[long_enough]), expected)
     assert torch.equal(kernel(model, ids(2, 3), max_length=80), expected)
+
+
+@pytest.mark.parametrize("limit", [np.int64(14), torch.tensor(14), 14.0, 13.5], ids=repr)
+def test_a_length_may_be_any_kind_of_number(model, kernel, stock, ids, limit):
+    assert torch.equal(kernel(model, ids(1, 4), max_length=limit), stock(model, ids(1, 4), max_length=limit))
 
 
 def test_int8_takes_a_half_precision_model(model, kernel, ids):

@@ -71,6 +71,20 @@ def test_a_sampling_option_overrides_a_greedy_default(tiny_model, tokenizer):
     assert len({generate_text(model, tokenizer, max_new_tokens=9, temperature=2, seed=seed) for seed in (0, 1)}) == 2
 
 
+@pytest.mark.parametrize(
+    "stored",
+    [{"num_beams": 2, "do_sample": False}, {"num_return_sequences": 2, "top_k": 1}, {"return_dict_in_generate": True}],
+    ids=str,
+)
+def test_stored_settings_still_stream_one_text(tiny_model, tokenizer, stored):
+    model, pieces = tiny_model("ruqlm", vocab_size=len(tokenizer), tie_word_embeddings=False), []
+    torch.manual_seed(0)
+    expected = model.generate(max_new_tokens=6, **stored | {"return_dict_in_generate": False})[0]
+    model.generation_config.update(**stored)
+    text = generate_text(model, tokenizer, max_new_tokens=6, seed=0, on_text=pieces.append)
+    assert "".join(pieces) == text == tokenizer.decode(expected, skip_special_tokens=True)
+
+
 def test_a_tokenizer_that_does_not_fit_is_named(model, tokenizer):
     with pytest.raises(RuqLMError, match="the model has 96 tokens"):
         generate_text(model, tokenizer, "كان يا ما كان")
