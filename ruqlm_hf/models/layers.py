@@ -24,8 +24,10 @@ class RMSNorm(nn.RMSNorm):
     """Applies its gain in fp32 too, as the native code does. Llama rounds first."""
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = torch.promote_types(x.dtype, torch.float32)
-        return F.rms_norm(x.to(wide), self.normalized_shape, self.weight.to(wide), self.eps).to(x.dtype)
+        weight, wide = self.weight, torch.promote_types(x.dtype, torch.float32)
+        if x.dtype == weight.dtype == wide:  # even an idle cast shows in a small model's step
+            return torch.rms_norm(x, self.normalized_shape, weight, self.eps)
+        return torch.rms_norm(x.to(wide), self.normalized_shape, weight.to(wide), self.eps).to(x.dtype)
 
 
 def residual_linear(config: DecoderConfig, inputs: int) -> nn.Linear:

@@ -53,12 +53,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
         chances = x.new_empty(len(x), dtype=wide)  # of the wanted tokens
         x_grad = torch.empty_like(x) if grad and ctx.needs_input_grad[0] else None
         w_grad = torch.zeros_like(w, dtype=wide) if grad and ctx.needs_input_grad[1] else None
-        buffer = x.new_empty(min(rows, len(x)), len(w))  # holds a chunk's logits, then their gradient
         for start in range(0, len(x), rows):
             part = slice(start, start + rows)
             chunk = x[part]
             wanted = torch.arange(len(chunk), device=x.device), targets[part]
-            logits = torch.mm(chunk, w.T, out=buffer[: len(chunk)])
+            logits = F.linear(chunk, w)
             error = torch.softmax(logits, -1, out=logits)
             chances[part] = error[wanted]
             error[wanted] -= 1

@@ -35,4 +35,4 @@ def rotate(x: Tensor, by: Rotation) -> Tensor:
     """Turn each pair (x[i], x[i + head_dim / 2]) of x: [batch, tokens, heads, head_dim]."""
     cos, sin = by
     first, second = x.chunk(2, -1)
-    return x * cos + torch.cat((second, first), -1) * sin  # unfused, so that it rounds as the native code and Llama do
+    return (x * cos).add_(torch.cat((second, first), -1) * sin)  # unfused, to round as the native code and Llama do

@@ -21,7 +21,7 @@ from ..loading import load_model
 from ..models.generation import evaluating
 from ..models.loss import IGNORED
 from .attention import BLOCK, blockwise
-from .hardware import keep_freed_memory
+from .hardware import keep_freed_memory, wide_products
 
 _POOL = 4096  # windows that are sorted by length together, so that a batch has little padding
 _Window = tuple[np.ndarray, np.ndarray]  # tokens, and the target of each
@@ -97,7 +97,7 @@ def total_loss(model: PreTrainedModel, batches: Iterable[dict[str, Tensor]]) -> 
     """The summed loss of unpadded or right-padded batches that have `shift_labels`, and how many tokens it covers."""
     keep_freed_memory()
     nats, tokens = 0.0, 0
-    with evaluating(model):
+    with evaluating(model), wide_products():
         for batch in batches:
             inputs: dict[str, Any] = {key: value.to(model.device) for key, value in batch.items()}
             inputs |= {"loss_only": True, "num_items_in_batch": 1}

@@ -5,9 +5,12 @@ import os
 import platform
 import shutil
 import sysconfig
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ..models.configuration import DecoderConfig
 from ..presets import count_parameters
@@ -47,6 +50,21 @@ def has_compiler() -> bool:
     """torch compiles for a CPU with g++ and Python's headers."""
     headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     return platform.system() == "Linux" and headers and bool(shutil.which(os.environ.get("CXX", "g++")))
+
+
+def wide_products() -> AbstractContextManager[Any]:
+    """For passes without gradients. torch's fp32 products come from MKL, which uses half of an AMD CPU's AVX-512."""
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return _OneDNNLinear() if wide else nullcontext()
+
+
+class _OneDNNLinear(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and not (kwargs or types):
+            x, weight, bias = (*args, None)[:3]
+            if x.is_cpu and x.numel() and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+                return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return func(*args, **kwargs or {})
 
 
 def keep_freed_memory() -> None:
