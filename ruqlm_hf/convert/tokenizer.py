@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -57,9 +58,12 @@ def read_tokenizer(source: Source) -> PreTrainedTokenizerFast:
     if file is None:
         raise RuqLMError(f"{source} holds neither a tokenizer.json nor a vocab.json and merges.txt")
     file = file.with_name(re.sub(r"merges\.txt$", "vocab.json", file.name))
-    if file.name in ("tokenizer.json", "vocab.json") and _has_settings(file.parent):
+    settings = _read_settings(file.parent)
+    # transformers finds only these two names, and reads a pair only if it is told the class.
+    loadable = file.name == "tokenizer.json" or (file.name == "vocab.json" and "tokenizer_class" in settings)
+    if loadable and "eos_token" in settings:
         return _for_prompts(load_tokenizer(file.parent))
-    return _for_prompts(_read_bare(file))
+    return _for_prompts(_read_bare(file, settings))
 
 
 def fit_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) -> int:
@@ -70,9 +74,11 @@ def fit_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast) ->
     for settings in (model.config, model.generation_config):
         settings.bos_token_id, settings.pad_token_id = tokenizer.bos_token_id, tokenizer.pad_token_id
     model.config.eos_token_id = tokenizer.eos_token_id
-    stated = model.generation_config.eos_token_id or []
-    ends = [tokenizer.eos_token_id, _turn_end(tokenizer), *([stated] if isinstance(stated, int) else stated)]
-    ends = [end for end in dict.fromkeys(ends) if end is not None]
+    stated = model.generation_config.eos_token_id
+    stated = stated if isinstance(stated, list) else [stated]
+    if tokenizer.eos_token_id not in stated:  # a default, or another tokenizer's: here it may be an ordinary token
+        stated = [end for end in stated if end in tokenizer.added_tokens_decoder]
+    ends = [end for end in dict.fromkeys([tokenizer.eos_token_id, _turn_end(tokenizer), *stated]) if end is not None]
     model.generation_config.eos_token_id = ends[0] if len(ends) == 1 else ends
     return size
 
@@ -86,13 +92,18 @@ def template_ids(tokenizer: PreTrainedTokenizerFast) -> tuple[list[int], list[in
     return ids[:start], [token for token, special in zip(ids[start:], added[start:], strict=False) if special]
 
 
-def _has_settings(folder: Path) -> bool:
-    files = (folder / name for name in ("tokenizer_config.json", "special_tokens_map.json"))
-    return any(file.is_file() and b"eos_token" in file.read_bytes() for file in files)
+def _read_settings(folder: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for file in filter(Path.is_file, (folder / "special_tokens_map.json", folder / "tokenizer_config.json")):
+        try:
+            settings |= {key: value for key, value in json.loads(file.read_bytes()).items() if value is not None}
+        except (ValueError, AttributeError) as error:
+            raise RuqLMError(f"{file} is not a JSON object: {error}") from error
+    return settings
 
 
-def _read_bare(file: Path) -> PreTrainedTokenizerFast:
-    """A tokenizer's files don't say which token is which, so the usual names decide."""
+def _read_bare(file: Path, settings: dict[str, Any]) -> PreTrainedTokenizerFast:
+    """A tokenizer's files don't say which token is which, so where the settings don't either, the usual names do."""
     merges = file.with_name(file.name.replace("vocab.json", "merges.txt")) if file.name.endswith("vocab.json") else None
     if merges and not merges.is_file():
         raise RuqLMError(f"{file} needs its {merges.name} beside it")
@@ -107,6 +118,11 @@ def _read_bare(file: Path) -> PreTrainedTokenizerFast:
         for role, usual in _USUAL_NAMES.items()
         if (names := [form for name in usual for form in (name, name.upper()) if form in vocabulary])
     }
+    for role in _USUAL_NAMES.keys() & settings.keys():
+        name = settings[role].get("content") if isinstance(settings[role], dict) else settings[role]
+        if str(name) not in vocabulary:
+            raise RuqLMError(f"{file} lacks {name}, which the settings beside it give as {role}")
+        roles[role] = str(name)
     if "eos_token" not in roles:
         raise RuqLMError(
             f"{file} has no end token of a usual name, such as </s>; "
@@ -116,7 +132,7 @@ def _read_bare(file: Path) -> PreTrainedTokenizerFast:
     assumed = [f"{role}={name} (id {vocabulary[name]})" for role, name in roles.items()]
     if merges:
         assumed.append("byte-level BPE with GPT-2's splitting and no leading space")
-        if "bos_token" in roles:
+        if roles.get("bos_token") not in (None, roles["eos_token"]):  # GPT-2's names one token for both, and adds none
             _open_with(backend, [vocabulary[roles["bos_token"]]])
             assumed.append(f"that a text starts with {roles['bos_token']}")
     chats = {USER, ASSISTANT} <= vocabulary.keys() and "bos_token" in roles
@@ -149,11 +165,17 @@ def _byte_level_bpe(vocabulary: dict[str, int], merges: Path) -> Tokenizer:
 
 def _for_prompts(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
     """Undo what suits a training script and spoils a prompt: an end token after the text, padding and truncation."""
-    before, after = template_ids(tokenizer)
+    try:
+        before, after = template_ids(tokenizer)
+    except TypeError as error:
+        raise RuqLMError(f"{tokenizer.name_or_path}: tokenizer_config.json has a value of the wrong type") from error
+    if len(before) == 1 and tokenizer.bos_token is None:  # prompts and training texts are opened with the BOS
+        tokenizer.bos_token = tokenizer.convert_ids_to_tokens(before[0])
     if after:
         logger.info("the tokenizer ended every text with %s; prompts now stay open", tokenizer.decode(after))
         tokenizer.init_kwargs.pop("add_eos_token", None)
         _open_with(tokenizer.backend_tokenizer, before)
+        tokenizer.__class__ = PortableTokenizer  # a class such as RoBERTa's puts its own template back on each load
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.backend_tokenizer.no_truncation()
     return tokenizer

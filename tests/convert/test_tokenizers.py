@@ -4,11 +4,12 @@ import json
 
 import pytest
 import torch
-from tokenizers import Tokenizer
-from transformers import AutoTokenizer, pipeline
+from tokenizers import Tokenizer, processors
+from transformers import AutoTokenizer, RobertaTokenizer, pipeline
 
 from ruqlm_hf import RuqLMError, convert_checkpoint, export_model, load_model
 from ruqlm_hf.convert.native import to_native
+from ruqlm_hf.data.encoding import encode_prompt
 from ruqlm_hf.data.tokenizer import save_tokenizer
 
 PROMPT = "كان هناك أرنب"
@@ -46,6 +47,23 @@ def test_a_template_that_ends_prompts_does_not_spoil_generation(third_party, che
     assert written == [*ids[:-1], model(torch.tensor([ids[:-1]])).logits[0, -1].argmax().item()]
     for stored in (generator.model.config, generator.model.generation_config):
         assert (stored.bos_token_id, stored.pad_token_id, stored.eos_token_id) == (0, 1, 2)
+
+
+def test_a_tokenizer_class_does_not_put_the_end_token_back(third_party, checkpoint, tmp_path):
+    third_party(("<s>", "<pad>", "</s>", "<unk>", "<mask>")).model.save(str(tmp_path))
+    original = RobertaTokenizer.from_pretrained(tmp_path)
+    original.save_pretrained(checkpoint.parent)
+    convert_checkpoint(checkpoint, tmp_path / "out")
+    *ids, end = original(PROMPT).input_ids
+    assert end == 2 and AutoTokenizer.from_pretrained(tmp_path / "out")(PROMPT).input_ids == ids
+
+
+def test_an_opening_token_of_an_unusual_name_opens_our_prompts_too(third_party, checkpoint, tmp_path):
+    original = third_party(("<go>", "</s>"))
+    original.post_processor = processors.TemplateProcessing("<go> $A", special_tokens=[("<go>", 0)])
+    original.save(str(checkpoint.with_name("tokenizer.json")))
+    convert_checkpoint(checkpoint, tmp_path / "out")
+    assert encode_prompt(AutoTokenizer.from_pretrained(tmp_path / "out"), PROMPT) == original.encode(PROMPT).ids
 
 
 @pytest.mark.parametrize("named", ["bpe-vocab.json", "bpe-merges.txt", "."])
@@ -105,10 +123,40 @@ def test_an_unusable_tokenizer_is_refused(third_party, checkpoint, tmp_path, fil
     assert not (tmp_path / "out").exists()
 
 
-def test_the_advice_on_an_unusual_end_token_works(third_party, checkpoint, tmp_path):
-    third_party(["<go>", "<stop>"]).save(str(checkpoint.with_name("tokenizer.json")))
+@pytest.mark.parametrize("name", ["tokenizer.json", "bpe_tokenizer.json", "vocab.json"])
+def test_the_advice_on_an_unusual_end_token_works(third_party, checkpoint, tmp_path, name):
+    original = third_party(["<go>", "<stop>"])
+    if name == "vocab.json":
+        original.model.save(str(checkpoint.parent))
+    else:
+        original.save(str(checkpoint.with_name(name)))
     checkpoint.with_name("tokenizer_config.json").write_text('{"eos_token": "<stop>"}')
     assert convert_checkpoint(checkpoint, tmp_path / "out").generation_config.eos_token_id == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ('{"eos_token": ', "tokenizer_config.json is not a JSON object"),
+        ('{"pad_token": "<none>"}', "lacks <none>, which the settings beside it give as pad_token"),
+        ('{"eos_token": "</s>", "model_max_length": "512"}', "tokenizer_config.json has a value of the wrong type"),
+    ],
+)
+def test_unusable_settings_are_refused(third_party, checkpoint, tmp_path, settings, message):
+    third_party().save(str(checkpoint.with_name("tokenizer.json")))
+    checkpoint.with_name("tokenizer_config.json").write_text(settings)
+    with pytest.raises(RuqLMError, match=message):
+        convert_checkpoint(checkpoint, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("stated", "ends"), [(2, 0), (1, [0, 1]), ([0, 200], [0, 200])])
+def test_an_ordinary_token_stops_an_export_only_if_it_was_chosen_for_this_tokenizer(
+    third_party, tiny_model, tmp_path, stated, ends
+):
+    third_party(["<|endoftext|>", "<|stop|>"]).save(str(tmp_path / "tokenizer.json"))
+    model = tiny_model("ruqlm", vocab_size=320, eos_token_id=stated)
+    export_model(model, "stock", tmp_path / "stock", tokenizer=tmp_path / "tokenizer.json")
+    assert load_model(tmp_path / "stock").generation_config.eos_token_id == ends
 
 
 def test_an_export_also_stops_where_the_chat_template_ends_a_turn(saved, tiny_model, tokenizer, tmp_path):
