@@ -89,6 +89,10 @@ def load_strictly(model_class: Any, source: Source, **kwargs: Any) -> PreTrained
         ) from error
     except Exception as error:  # an index or a pickle that is cut short can raise almost anything
         raise RuqLMError(f"{source}: cannot load the weights: {first_line(error)}") from error
+    if getattr(model, "peft_config", None):  # transformers applied it, perhaps to weights that already include it
+        raise RuqLMError(
+            f"{source} holds an adapter as well as a model; keep the model, or the merged one, in a folder of its own"
+        )
     faults = {
         "lack": report["missing_keys"],
         "have the wrong shape for": [entry[0] for entry in report["mismatched_keys"]],

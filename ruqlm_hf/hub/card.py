@@ -38,7 +38,9 @@ output = model.generate(**inputs, max_new_tokens=100)
 print(tokenizer.decode({written}, skip_special_tokens=True))
 ```"""
 _PLAIN = {
-    "encode": 'inputs = tokenizer("", return_tensors="pt")  # give it a beginning, or let it choose one',
+    "encode": 'prompt = ""  # give it a beginning, or let it choose one\n'
+    "start = tokenizer.bos_token or tokenizer.eos_token\n"
+    'inputs = tokenizer(start + prompt, add_special_tokens=False, return_tensors="pt")',
     "written": "output[0]",
 }
 _CHAT = {

@@ -27,6 +27,8 @@ MODEL_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
     r"|model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json|merges\.txt|chat_template\.jinja|loss\.png"
 )
+# With an adapter's files in a repository, transformers loads that adapter and its base, not the model beside them.
+ADAPTER_FILES = {"adapter_config.json", "adapter_model.safetensors"}
 _LICENCE = re.compile(r"licen[cs]e(\.md|\.txt)?", re.IGNORECASE)
 _PATH_KEY = re.compile(r"_?name_or_path|\w+_file")  # where transformers notes what it loaded from
 

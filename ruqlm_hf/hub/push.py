@@ -13,7 +13,7 @@ from huggingface_hub.utils import validate_repo_id
 from ruqlm_base.errors import RuqLMError, first_line
 from ruqlm_base.sources import Source, check_local
 
-from .files import MODEL_FILE, files_to_publish, named_after
+from .files import ADAPTER_FILES, MODEL_FILE, files_to_publish, named_after
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def push_model(
 
     files = named_after(files, folder, repo)
     present = {file.rfilename for file in found.siblings or []}
-    stale = sorted(filter(MODEL_FILE.fullmatch, present - files.keys()))
+    stale = sorted(name for name in present - files.keys() if MODEL_FILE.fullmatch(name) or name in ADAPTER_FILES)
     logger.info(f"Uploading {', '.join(files)}")
     if stale:
         logger.info(f"Removing what is left of the earlier model: {', '.join(stale)}")

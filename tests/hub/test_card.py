@@ -8,6 +8,8 @@ from huggingface_hub import ModelCard
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from tokenizers import processors
+from transformers import AutoTokenizer
 
 from ruqlm_hf import preset
 from ruqlm_hf.hub.card import card_for_repository, write_card
@@ -46,6 +48,17 @@ def test_a_card_claims_nothing_that_it_was_not_given(tmp_path):
 
 def test_a_model_of_the_sample_stories_says_that_they_are_synthetic(tmp_path):
     assert "synthetic Arabic stories" in card(tmp_path, synthetic=True).text
+
+
+def test_the_snippet_runs_with_a_tokenizer_that_adds_no_start_token(save, monkeypatch):
+    monkeypatch.chdir(save()[1])
+    tokenizer = AutoTokenizer.from_pretrained(".")
+    tokenizer.backend_tokenizer.post_processor, tokenizer.bos_token = processors.ByteLevel(), None
+    tokenizer.save_pretrained(".")
+    assert AutoTokenizer.from_pretrained(".")("").input_ids == []
+    snippet = re.search("```python\n(.*?)```", ModelCard.load("README.md").text, re.DOTALL)[1]
+    exec(snippet.replace("trust_remote_code=True", "trust_remote_code=False"), names := {})
+    assert names["output"][0, 0] == tokenizer.eos_token_id and names["output"].shape[1] > 1
 
 
 @given(st.lists(st.sampled_from(MARKS + LINKS), max_size=8).map(lambda parts: f"x{''.join(parts)}x"))

@@ -6,6 +6,8 @@ import re
 import pytest
 import torch
 from huggingface_hub import constants
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from ruqlm_base.errors import RuqLMError
 from ruqlm_hf import export_model, load_model, push_model
@@ -70,6 +72,24 @@ def test_a_second_model_leaves_nothing_of_the_first_that_would_load_in_its_place
         push_model(folder, "owner/tales")
     torch.testing.assert_close(load_model("owner/tales")(IDS).logits, model(IDS).logits)
     assert "notes.txt" in hub.models["owner/tales"].files and len(hub.models["owner/tales"].commits) == 2
+
+
+def test_an_adapter_never_loads_in_place_of_the_model_beside_it(hub, save):
+    base, folder = save()
+    push_model(folder, "owner/base")
+    base.name_or_path = "owner/base"
+    adapted = get_peft_model(base, LoraConfig(init_lora_weights=False))
+    adapted.push_to_hub("owner/tales", private=True)
+    model, folder = save(name="second")
+    with torch.no_grad():
+        model.model.norm.weight *= 2
+    model.save_pretrained(folder)
+    push_model(folder, "owner/tales")
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("owner/tales")(IDS).logits, model(IDS).logits)
+
+    adapted.save_pretrained(folder)
+    with pytest.raises(RuqLMError, match="holds an adapter as well as a model"):
+        load_model(folder)
 
 
 @pytest.mark.parametrize(("head", "gets_card"), [("ForCausalLM", True), ("ForSequenceClassification", False)])
