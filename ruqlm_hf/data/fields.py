@@ -36,6 +36,13 @@ def canonical(name: str) -> str:
 def named_extractor(names: tuple[str, ...], text_field: str | None) -> Extractor | None:
     """How to read records with these fields, if their names say."""
     field = {canonical(name): name for name in reversed(names)}
+    extract = _by_name(names, field, text_field)
+    if extract and field.keys() & {"system", "history"}:
+        return lambda row: _with_opening(extract(row), row, field.get("system"), field.get("history"))
+    return extract
+
+
+def _by_name(names: tuple[str, ...], field: dict[str, str], text_field: str | None) -> Extractor | None:
     if text_field is not None:
         for wanted in ([text_field], text_field.split(",")):
             found = [name if name in names else field.get(canonical(name)) for name in wanted]
@@ -48,7 +55,7 @@ def named_extractor(names: tuple[str, ...], text_field: str | None) -> Extractor
         return lambda row: _completion(row, field["prompt"], field["completion"])
     if "instruction" in field and (output := field.get("output") or field.get("response")):
         asked = [field[name] for name in ("instruction", "input", "context") if name in field]
-        return lambda row: _instruction(row, field.get("system"), asked, output)
+        return lambda row: _instruction(row, asked, output)
     known = [field[name] for name in _TEXT_NAMES if name in field]
     return _text_of(known[0]) if "text" in field or len(known) == 1 else None
 
@@ -129,10 +136,30 @@ def _completion(row: Row, prompt: str, completion: str) -> Example:
     return Conversation(given + answer, len(given))
 
 
-def _instruction(row: Row, system: str | None, asked: list[str], output: str) -> Conversation:
+def _instruction(row: Row, asked: list[str], output: str) -> Conversation:
     question = "\n\n".join(text for name in asked if (text := _string(row, name)).strip())
-    turns = (("user", question), ("assistant", _string(row, output)))
-    return Conversation((("system", _string(row, system)), *turns) if system and row[system] else turns)
+    return Conversation((("user", question), ("assistant", _string(row, output))))
+
+
+def _with_opening(chat: str | Example, row: Row, system: str | None, history: str | None) -> str | Example:
+    """Open a chat with the system prompt and the earlier exchanges that its record keeps in fields of their own."""
+    if not isinstance(chat, Conversation) or not chat.turns or chat.turns[0][0] == "system":
+        return chat
+    opening = [("system", text)] if system and (text := _string(row, system)) else []
+    pairs = (history and _from_cell(row[history])) or []
+    for pair in pairs if isinstance(pairs, list) else [pairs]:
+        if not (isinstance(pair, list) and [type(text) for text in pair] == [str, str]):
+            raise BadRecord("the history must be a list of [question, answer] pairs")
+        opening += zip(("user", "assistant"), pair, strict=True)
+    return Conversation((*opening, *chat.turns), chat.given and chat.given + len(opening))
+
+
+def _from_cell(value: Any) -> Any:
+    """A table's cell holds a list as JSON."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value or "[]")
+    return value
 
 
 def _is_chat(value: Any) -> bool:
@@ -140,9 +167,7 @@ def _is_chat(value: Any) -> bool:
 
 
 def _turns(messages: Any) -> tuple[tuple[str, str], ...]:
-    if isinstance(messages, str):  # a table's cell holds the list as JSON
-        with suppress(ValueError, RecursionError):
-            messages = json.loads(messages or "[]")
+    messages = _from_cell(messages)
     if messages is not None and not _is_chat(messages):
         raise BadRecord("the messages must be a list of objects with a role and a content; or pass --text-field")
     turns = []

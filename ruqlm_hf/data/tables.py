@@ -139,9 +139,13 @@ def _find_delimiter(head: list[str], delimiters: str, text_field: str | None) ->
 
 def _quoting(head: list[str], delimiter: str) -> int:
     """Spreadsheets quote the cells of a TSV file; most programs don't, and there a quote is only text."""
+    if delimiter != "\t":
+        return csv.QUOTE_MINIMAL
     try:
-        if delimiter == "\t":
-            list(csv.reader(head, delimiter=delimiter, strict=True))
+        merges_lines = len(list(csv.reader(head, delimiter=delimiter, strict=True))) < len(head)
+        tabs = {line.count("\t") for line in head if line.strip()}
+        if merges_lines and len(tabs) == 1 and tabs != {0}:  # each line is a whole row, so the quotes only pair by luck
+            return csv.QUOTE_NONE
     except csv.Error as error:
         if "end of data" not in str(error) or sum(map(len, head)) <= _SAMPLE_CHARACTERS:
             return csv.QUOTE_NONE
