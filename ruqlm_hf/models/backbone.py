@@ -1,6 +1,7 @@
 """The stack of blocks, and how every model here is initialised and saved."""
 
 import os
+from itertools import islice
 from typing import Any
 
 import torch
@@ -95,6 +96,6 @@ class Backbone(DecoderPreTrainedModel):
             position_ids = default_positions(x, attention_mask, cache)
         x, rotation = self.place(x, position_ids)
         x = self.dropout(x)
-        for block in self.layers:
+        for block in islice(self.layers, self.config.num_hidden_layers):  # an early-exit draft lowers the count
             x = block(x, mask=mask, rotation=rotation, cache=cache, position_ids=position_ids, **kwargs)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(x), cache=cache)

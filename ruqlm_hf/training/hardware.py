@@ -61,7 +61,7 @@ def wide_products() -> AbstractContextManager[Any]:
 class _OneDNNLinear(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear and not (kwargs or types):
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             if x.is_cpu and x.numel() and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
                 return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return func(*args, **kwargs or {})

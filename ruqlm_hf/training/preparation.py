@@ -99,7 +99,7 @@ def prepare(
         logger.info(f"Resuming {folder.path}")
         return Prepared(earlier, tokenizer, *corpus.tokenize(tokenizer, plan.context), corpus.has_answers, sample)
 
-    logger.info(f"Text: {corpus.documents:,} documents, {short_count(corpus.bytes)}B")
+    logger.info(f"Text: {corpus.documents:,} document(s), {short_count(corpus.bytes)}B")
     name = settings.preset
     if base is None:
         shape = preset(name or "ruq-0.7m")

@@ -129,10 +129,11 @@ def test_beam_scores_are_those_of_plain_passes_past_the_context(model, stride):
 
 
 @pytest.mark.parametrize("new", [6, 16])
-@pytest.mark.parametrize("drafts", ["assistant", "short assistant", "lookup"])
+@pytest.mark.parametrize("drafts", ["assistant", "short assistant", "lookup", "early exit"])
 def test_drafts_never_change_the_greedy_text(tiny_model, model, loop, new, drafts):
     assistant = tiny_model("nanoslm", seed=1, max_position_embeddings=32 if drafts == "assistant" else 7)
     options = {"prompt_lookup_num_tokens": 3} if drafts == "lookup" else {"assistant_model": assistant}
+    options = {"assistant_early_exit": 1} if drafts == "early exit" else options
     ids = prompt(3).repeat(1, 2)
     output = model.generate(ids, max_new_tokens=new, window_stride=1, **options, **GREEDY)
     assert output[0].tolist() == plain_greedy(model, ids[0].tolist(), new)
