@@ -22,13 +22,19 @@ class Block(NamedTuple):
     bias: Tensor  # [batch or 1, 1, queries, keys]: 0 where a key is seen, and -inf where it is not
 
 
+class _Shared:
+    """What the first layer plans for all. The compiler would look into a bare list, and compile that layer apart."""
+
+    blocks: list[Block] | None = None
+
+
 @contextmanager
-def blockwise(model: PreTrainedModel) -> Iterator[None]:
-    """Use this attention in `model`. Calls must pass `blocks=[]`, no cache and no attention mask."""
+def blockwise(model: PreTrainedModel) -> Iterator[dict[str, Any]]:
+    """Use this attention for one call of `model`, which must pass the yielded keywords and no cache."""
     config = model.config
     before, config._attn_implementation_internal = config._attn_implementation, _NAME
     try:
-        yield
+        yield {"attention_mask": None, "shared": _Shared()}
     finally:
         config._attn_implementation_internal = before
 
@@ -102,14 +108,13 @@ def _attend(
     scaling: float,
     dropout: float,
     position_ids: Tensor,
-    blocks: list[Block],
+    shared: _Shared,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    if not blocks:  # the first layer plans for all
-        blocks += _plan(position_ids, query.dtype)
+    shared.blocks = shared.blocks or list(_plan(position_ids, query.dtype))
     if module.num_key_value_groups > 1:
         key, value = (x.repeat_interleave(module.num_key_value_groups, dim=1) for x in (key, value))
-    return _BlockAttention.apply(query, key, value, blocks, scaling, dropout), None
+    return _BlockAttention.apply(query, key, value, shared.blocks, scaling, dropout), None
 
 
 AttentionInterface.register(_NAME, _attend)

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,11 +102,10 @@ def total_loss(model: PreTrainedModel, batches: Iterable[dict[str, Tensor]]) -> 
         for batch in batches:
             inputs: dict[str, Any] = {key: value.to(model.device) for key, value in batch.items()}
             inputs |= {"loss_only": True, "num_items_in_batch": 1}
-            if model.device.type == "cpu" and batch["input_ids"].shape[1] >= BLOCK:
-                with blockwise(model):
-                    nats += model(**inputs, blocks=[]).loss.item()
-            else:
-                nats += model(**inputs).loss.item()
+            in_blocks = model.device.type == "cpu" and batch["input_ids"].shape[1] >= BLOCK
+            attention: Any = blockwise(model) if in_blocks else nullcontext({})
+            with attention as keywords:
+                nats += model(**inputs, **keywords).loss.item()
             tokens += int((batch["shift_labels"] != IGNORED).sum())
     return nats, tokens
 

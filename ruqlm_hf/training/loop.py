@@ -97,8 +97,9 @@ class RunTrainer(RuqLMTrainer):
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         """The loss on the same held-out rows each time. It draws no random number, so it cannot change the run."""
         share = self.checked[self.args.process_index :: self.args.world_size]
-        sums = torch.tensor(rows_loss(self.model, self.held_out, share), dtype=torch.float64, device=self.args.device)
-        nats, tokens = self.accelerator.reduce(sums).tolist()
+        with torch.compiler.set_stance("force_eager"):  # a few passes would not repay compiling for their shapes
+            sums = torch.tensor(rows_loss(self.model, self.held_out, share), dtype=torch.float64)
+        nats, tokens = self.accelerator.reduce(sums.to(self.args.device)).tolist()
         metrics = {"eval_loss": nats / tokens}
         self.log(metrics)
         if self.args.should_save:

@@ -142,8 +142,8 @@ class RuqLMTrainer(Trainer):
         on_cpu = self.args.device.type == "cpu" and not self.args.torch_compile
         default = self._language_model.config._attn_implementation == "sdpa"
         if on_cpu and default and inputs["input_ids"].shape[1] >= BLOCK and _mask_is_idle(inputs):
-            with blockwise(self._language_model):
-                yield {**inputs, "attention_mask": None, "blocks": []}
+            with blockwise(self._language_model) as keywords:
+                yield inputs | keywords
         else:
             yield inputs
 

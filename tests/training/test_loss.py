@@ -91,8 +91,8 @@ def test_blockwise_attention_equals_the_stock_one(tiny_model, arch, length, star
         positions = [[i - max(s for s in {0, *row} if s <= i) for i in range(length)] for row in starts]
         inputs["position_ids"] = torch.tensor(positions)
     expected = loss_and_gradients(model, **inputs)
-    with blockwise(model):
-        assert_same(loss_and_gradients(model, **inputs, loss_only=True, blocks=[]), expected, tolerance=1e-10)
+    with blockwise(model) as keywords:
+        assert_same(loss_and_gradients(model, **inputs, loss_only=True, **keywords), expected, tolerance=1e-10)
     assert model.config._attn_implementation == "sdpa"
 
 

@@ -171,11 +171,14 @@ def test_muon_is_refused_where_weights_are_sharded(monkeypatch, tmp_path, flag, 
 @pytest.mark.slow
 @pytest.mark.skipif(not hardware.has_compiler(), reason="needs g++")
 def test_compiled_blocks_train_to_the_same_weights(tiny_model, tmp_path):
+    torch.compiler.reset()
     weights = []
     for compiled in (False, True):
         options = dict(max_steps=3, optim="sgd", learning_rate=0.5, bf16=False, compile_blocks=compiled)
         model = tiny_model("ruqlm", max_position_embeddings=128)
-        RuqLMTrainer(model, RuqLMTrainingArguments(tmp_path, **options, **QUIET), train_dataset=rows(16, 128)).train()
+        arguments = RuqLMTrainingArguments(tmp_path, **options, **QUIET)
+        with torch._dynamo.config.patch(error_on_recompile=True):  # one program serves every block
+            RuqLMTrainer(model, arguments, train_dataset=rows(16, 128)).train()
         weights.append(model.state_dict())
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert_close(*weights, rtol=1e-5, atol=1e-5)
