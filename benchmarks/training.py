@@ -94,7 +94,7 @@ def held_out_loss(model: Any, rows: TokenRows) -> float:
 
 
 def search(rows: TokenRows, held_out: TokenRows, o: argparse.Namespace) -> None:
-    """The peer's best rate and batch. Our trainer takes the same AdamW steps as the stock one, sooner."""
+    """The peer's best rate and batch. Our model and trainer stand in for it, as they take AdamW's steps sooner."""
     for name, batch, rate in product(o.presets, o.batches, o.rates):
         run = train("adamw", name, rows, o.tokens, batch, rate, o.bf16)
         print(f"{name}, {batch} rows, rate {rate}: loss {held_out_loss(run.model, held_out):.3f}", flush=True)

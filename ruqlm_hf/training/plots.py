@@ -48,7 +48,7 @@ def plot_sweep(
     right.set_title("Loss against size")
     right.xaxis.set_major_formatter(lambda value, _: short_count(value))
     right.xaxis.set_minor_formatter(lambda value, _: short_count(value) * (f"{value:e}"[0] in "25"))
-    right.margins(0.15)
+    right.margins(0.25, 0.15)
     right.grid(alpha=0.3)
     figure.savefig(file, format="png", dpi=120)
 
