@@ -165,10 +165,7 @@ def _byte_level_bpe(vocabulary: dict[str, int], merges: Path) -> Tokenizer:
 
 def _for_prompts(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
     """Undo what suits a training script and spoils a prompt: an end token after the text, padding and truncation."""
-    try:
-        before, after = template_ids(tokenizer)
-    except TypeError as error:
-        raise RuqLMError(f"{tokenizer.name_or_path}: tokenizer_config.json has a value of the wrong type") from error
+    before, after = template_ids(tokenizer)
     if len(before) == 1 and tokenizer.bos_token is None:  # prompts and training texts are opened with the BOS
         tokenizer.bos_token = tokenizer.convert_ids_to_tokens(before[0])
     if after:

@@ -143,15 +143,16 @@ def _instruction(row: Row, asked: list[str], output: str) -> Conversation:
 
 def _with_opening(chat: str | Example, row: Row, system: str | None, history: str | None) -> str | Example:
     """Open a chat with the system prompt and the earlier exchanges that its record keeps in fields of their own."""
-    if not isinstance(chat, Conversation) or not chat.turns or chat.turns[0][0] == "system":
+    if not isinstance(chat, Conversation) or not chat.turns:
         return chat
-    opening = [("system", text)] if system and (text := _string(row, system)) else []
+    own = chat.turns[0][0] == "system"
+    opening = [("system", text)] if system and not own and (text := _string(row, system)) else []
     pairs = (history and _from_cell(row[history])) or []
     for pair in pairs if isinstance(pairs, list) else [pairs]:
         if not (isinstance(pair, list) and [type(text) for text in pair] == [str, str]):
             raise BadRecord("the history must be a list of [question, answer] pairs")
         opening += zip(("user", "assistant"), pair, strict=True)
-    return Conversation((*opening, *chat.turns), chat.given and chat.given + len(opening))
+    return Conversation((*chat.turns[:own], *opening, *chat.turns[own:]), chat.given and chat.given + len(opening))
 
 
 def _from_cell(value: Any) -> Any:

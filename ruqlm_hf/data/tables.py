@@ -142,9 +142,10 @@ def _quoting(head: list[str], delimiter: str) -> int:
     if delimiter != "\t":
         return csv.QUOTE_MINIMAL
     try:
-        merges_lines = len(list(csv.reader(head, delimiter=delimiter, strict=True))) < len(head)
+        cells = list(chain.from_iterable(csv.reader(head, delimiter=delimiter, strict=True)))
+        swallows_rows = any("\n" in cell and "\t" in cell for cell in cells)
         tabs = {line.count("\t") for line in head if line.strip()}
-        if merges_lines and len(tabs) == 1 and tabs != {0}:  # each line is a whole row, so the quotes only pair by luck
+        if swallows_rows and len(tabs) == 1:  # each line is a whole row, so the quotes only pair by luck
             return csv.QUOTE_NONE
     except csv.Error as error:
         if "end of data" not in str(error) or sum(map(len, head)) <= _SAMPLE_CHARACTERS:

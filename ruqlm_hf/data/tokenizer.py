@@ -124,6 +124,9 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerFast:
             raise RuqLMError(f"{source} holds no tokenizer; name a folder that has a tokenizer.json")
     try:
         tokenizer = AutoTokenizer.from_pretrained(os.fspath(source), trust_remote_code=False)
+        tokenizer("a")  # a setting of the wrong type shows only in use
+    except TypeError as error:
+        raise RuqLMError(f"{source}: tokenizer_config.json has a value of the wrong type ({error})") from error
     except Exception as error:  # `tokenizers` raises bare Exceptions
         raise RuqLMError(f"{source}: the tokenizer cannot be loaded: {first_line(error)}") from error
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):

@@ -142,6 +142,11 @@ def test_workbooks_and_parquet_give_the_same_documents(write, name):
         ("a.txt", "واحد\n\u200e<|endoftext|>\u200f\n\ufeffاثنان", ["واحد", "اثنان"]),
         ("a.csv", "word\nhello\n", ["word", "hello"]),
         ("a.tsv", 'id\ttext\n1\t"Hi," he said\n2\t"Open\n', ['"Hi," he said', '"Open']),
+        (
+            "a.tsv",
+            '1\t"It rains.\nWe stay in."\t7\n2\t"It clears.\nWe go out."\t8\n',
+            ["It rains.\nWe stay in.", "It clears.\nWe go out."],
+        ),
         ("a.tsv", 'id\ttext\n1\t"It opens\n2\tGoes on\n3\tIt ends"\n', ['"It opens', "Goes on", 'It ends"']),
         ("a.jsonl", '{"text": 1.50}\n\ufeff{"text": "2024-01-02"}', ["1.50", "2024-01-02"]),
         ("a.jsonl", '{"text": " a\u2028b "}\n', [" a\u2028b "]),
@@ -276,6 +281,10 @@ TURNS = (("user", "Q"), ("assistant", "A"))
         ({"system": "", "history": "", "instruction": "Q", "output": "A"}, Conversation(TURNS)),
         (
             {"system": "S", "history": [["Hi", "Hello"]], "instruction": "Q", "output": "A"},
+            Conversation((("system", "S"), ("user", "Hi"), ("assistant", "Hello"), *TURNS)),
+        ),
+        (
+            {"history": [["Hi", "Hello"]], "messages": [{"role": "system", "content": "S"}, *MESSAGES]},
             Conversation((("system", "S"), ("user", "Hi"), ("assistant", "Hello"), *TURNS)),
         ),
         ({"prompt": "Q", "completion": " A"}, Completion("Q", " A")),
